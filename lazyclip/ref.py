@@ -1,0 +1,317 @@
+"""`VideoClipRef`. Pickles and memmaps name this module, so the class must stay here."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorClass, TensorDict, is_tensor_collection
+
+from lazyclip import _build, _rows
+from lazyclip._rows import Rows
+from lazyclip.errors import UsageError
+from lazyclip.video import catalog
+from lazyclip.video.address import Defaults, wants_auto_decode
+from lazyclip.video.paths import PathLike
+from lazyclip.video.reader import Reader
+from lazyclip.video.timing import nearest_frames
+
+
+class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc]
+    """A batch of video frames, by address: 296 bytes of plain tensors for each.
+
+    It indexes, stacks, pickles and sits in a storage like any tensordict. Nothing is decoded
+    until `decode`, or a `DecodeVideoTransform`, asks.
+
+    Args:
+        sources: A path or URL, or several.
+        frame_index: Frame numbers within their files, of any shape, which becomes the batch
+            size. Negative ones count from the end. By default, every frame.
+        file_id: For each frame, the position of its file in `sources`. By default, the first.
+        stream: The stream's index among all streams of the file. By default, the main video.
+        auto_decode: Whether `ref[...]` returns frames. Tensordicts and buffers stay lazy.
+        out_device: The default device of decoded frames.
+        out_dtype: Their default dtype. It casts without scaling.
+    """
+
+    record: torch.Tensor
+    frame_index: torch.Tensor
+    episode: torch.Tensor
+    guard: torch.Tensor
+
+    def __init__(
+        self,
+        sources: PathLike | Sequence[PathLike] | None = None,
+        frame_index: Any = None,
+        file_id: Any = None,
+        *,
+        stream: int | None = None,
+        auto_decode: bool = False,
+        out_device: Any = None,
+        out_dtype: torch.dtype | None = None,
+        **fields: torch.Tensor,
+    ) -> None:
+        if sources is None and {*fields, "frame_index"} == set(_rows.FIELDS):
+            fields["frame_index"] = frame_index  # tensordict is rebuilding a reference.
+        elif fields:
+            raise TypeError(f"VideoClipRef() got an unexpected argument {next(iter(fields))!r}.")
+        else:
+            names = _path_list(sources)
+            defaults = _build.defaults_of(auto_decode, out_device, out_dtype)
+            if frame_index is None:
+                if file_id is not None:
+                    raise UsageError("file_id needs a frame_index of the same shape.")
+                fields = _build.whole_files(names, None, stream, defaults)
+            else:
+                frames = _rows.integers(frame_index, "frame_index")
+                which = _rows.integers(0 if file_id is None else file_id, "file_id")
+                if which.ndim and which.shape != frames.shape:
+                    raise UsageError(f"file_id is {which.shape} but frame_index {frames.shape}.")
+                files = _build.find(names, stream, scan=False)
+                which = np.broadcast_to(which, frames.shape)
+                fields = _build.chosen_frames(files, which, frames, defaults)
+        if not self.batch_size:
+            self.batch_size = fields["frame_index"].shape
+        for name in _rows.FIELDS:
+            self.set(name, fields[name])
+
+    @classmethod
+    def from_file(
+        cls,
+        path: PathLike,
+        *,
+        stream: int | None = None,
+        num_frames: int | None = None,
+        frame_index: Any = None,
+        num_bins: int | None = None,
+        frames_per_bin: int | None = None,
+        auto_decode: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> VideoClipRef:
+        """Refer to a file's frames: all, the first `num_frames`, or those in `frame_index`.
+
+        Either of those puts off indexing the file until it is decoded. `num_bins` and
+        `frames_per_bin` apply `rebin`.
+        """
+        if frame_index is None:
+            return cls.from_files(
+                [path],
+                num_frames_per_file=num_frames,
+                num_bins=num_bins,
+                frames_per_bin=frames_per_bin,
+                stream=stream,
+                auto_decode=auto_decode,
+                device=device,
+                dtype=dtype,
+            )
+        if num_bins is not None or frames_per_bin is not None:
+            raise UsageError("frame_index is mutually exclusive with num_bins and frames_per_bin.")
+        options = {"auto_decode": auto_decode, "out_device": device, "out_dtype": dtype}
+        return cls(path, frame_index, stream=stream, **options)
+
+    @classmethod
+    def from_files(
+        cls,
+        paths: Sequence[PathLike],
+        *,
+        num_frames_per_file: int | Sequence[int] | None = None,
+        num_bins: int | None = None,
+        frames_per_bin: int | None = None,
+        stream: int | None = None,
+        auto_decode: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> VideoClipRef:
+        """Refer to the frames of several files, end to end. Each file is one episode."""
+        if frames_per_bin is not None and num_bins is None:
+            raise UsageError("frames_per_bin requires num_bins.")
+        defaults = _build.defaults_of(auto_decode, device, dtype)
+        fields = _build.whole_files(_path_list(paths), num_frames_per_file, stream, defaults)
+        ref = from_fields(fields, cls)
+        return ref if num_bins is None else ref.rebin(num_bins, frames_per_bin)
+
+    @classmethod
+    def from_timestamps(
+        cls,
+        path: PathLike,
+        timestamps: Any,
+        *,
+        stream: int | None = None,
+        fps: float | None = None,
+        tolerance: float | None = None,
+        auto_decode: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> VideoClipRef:
+        """Refer to the frames nearest to `timestamps`, in seconds since the first frame.
+
+        Args:
+            fps: Ignore the file's timestamps, and take frame i to be at `i / fps`.
+            tolerance: The most seconds that a frame may lie from the time asked for. By default
+                any time within the video passes, or within two frame periods of its ends.
+        """
+        if fps is not None and not 0 < fps < np.inf:
+            raise UsageError(f"fps must be above 0, got {fps}.")
+        address, video = catalog.describe(path, stream)
+        shown = video.index.seconds() if fps is None else np.arange(video.length()) / float(fps)
+        times = torch.as_tensor(timestamps, dtype=torch.float64).numpy(force=True)
+        frames = np.asarray(nearest_frames(shown, times, tolerance, video.name))
+        defaults = _build.defaults_of(auto_decode, device, dtype)
+        fields = _rows.build([address], np.zeros_like(frames), frames, 0, len(shown), defaults)
+        return from_fields(fields, cls)
+
+    def rebin(self, num_bins: int, frames_per_bin: int | None = None) -> VideoClipRef:
+        """Split the frames into even bins, and keep each one's middle frame.
+
+        With `frames_per_bin`, keep that many across each bin: `[num_bins, frames_per_bin]`.
+        """
+        flat = self.reshape(-1)
+        return flat._take(_build.bin_positions(flat.shape[0], int(num_bins), frames_per_bin))
+
+    def with_episodes(self, episode: Any) -> VideoClipRef:
+        """A copy whose windows stay inside episodes, for files that hold several.
+
+        `episode` has an id for each frame. An episode runs from the first to the last frame
+        that has its id in a file, so call this before slicing or shuffling.
+        """
+        ids = _rows.integers(episode, "episode")
+        if ids.shape not in (tuple(self.shape), (*self.shape, 1)):
+            raise UsageError(f"episode needs the shape {tuple(self.shape)}, got {ids.shape}.")
+        marked = self.clone()
+        if ids.size:
+            rows = Rows.of(self)
+            rows = rows.settled() if rows.frames.min() < 0 else rows
+            bounds = _build.episode_bounds(rows, ids.reshape(-1))
+            marked.episode = torch.from_numpy(bounds).view(*self.shape, 2).to(self.record.device)
+        return marked
+
+    def window(self, offsets: Sequence[int]) -> VideoClipRef:
+        """Refer to the frames at `offsets` from each frame: `[*batch, len(offsets)]`.
+
+        Offsets count frames of the video. Past its episode, a window repeats the edge frame.
+        """
+        windows, _ = Rows.of(self).window(_rows.window_offsets(offsets))
+        repeated = self.unsqueeze(-1).expand(*windows.shape).clone()
+        frames = torch.from_numpy(windows.frames).view(windows.shape)
+        repeated.frame_index = frames.to(self.record.device)
+        return repeated
+
+    def decode(
+        self,
+        *,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        size: Sequence[int] | None = None,
+        backend: str = "auto",
+        num_threads: int | None = None,
+    ) -> torch.Tensor:
+        """Decode to uint8 `[*batch, 3, H, W]`, or uint16 `[*batch, 1, H, W]` for depth.
+
+        The device is `device`, else `out_device`, else that of the reference itself.
+        The other options are those of `DecodeVideoTransform`.
+        """
+        rows = Rows.of(self)
+        reader = Reader(size=size, backend=backend, num_threads=num_threads)
+        (frames,) = reader.read([rows.request(dtype)], output_device(device, rows, self))
+        return frames.view(*rows.shape, *frames.shape[1:])
+
+    @property
+    def frames(self) -> torch.Tensor:
+        """The same as `decode()`."""
+        return self.decode()
+
+    @property
+    def timestamps(self) -> torch.Tensor:
+        """When each frame is shown: float64 seconds since the first frame of its file."""
+        rows = Rows.of(self)
+        seconds = np.empty(len(rows.frames))
+        for footage, mine in rows.by_footage(np.arange(len(seconds))):
+            seconds[mine] = footage.seconds(footage.resolve(rows.frames[mine]))
+        return torch.from_numpy(seconds).view(rows.shape)
+
+    def _files(self) -> tuple[tuple[str, ...], np.ndarray]:
+        addresses, which, _ = _rows.distinct(self.record)
+        places: dict[str, int] = {}
+        ids = [places.setdefault(catalog.whereabouts(a), len(places)) for a in addresses]
+        return tuple(places), np.array(ids, np.int64)[which]
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The absolute paths that this batch uses, in order of first use."""
+        return self._files()[0]
+
+    @property
+    def file_id(self) -> torch.Tensor:
+        """For each frame, the position of its file in `sources`."""
+        return torch.from_numpy(self._files()[1]).view(self.shape).to(self.record.device)
+
+    @property
+    def source(self) -> str | list[str]:
+        """The path if there is only one, else a flat list with each frame's path."""
+        names, ids = self._files()
+        return names[0] if len(names) == 1 else [names[i] for i in ids.tolist()]
+
+    def _first_record(self) -> torch.Tensor:
+        return self.record[(0,) * self.ndim] if self.shape.numel() else self.record
+
+    def _defaults(self) -> Defaults:
+        return _rows.distinct(self._first_record())[2]
+
+    @property
+    def stream(self) -> int | None:
+        """The `stream` that the first frame was given."""
+        return next((a.stream for a in _rows.distinct(self._first_record())[0]), None)
+
+    @property
+    def auto_decode(self) -> bool:
+        return self._defaults().auto_decode
+
+    @property
+    def out_device(self) -> torch.device | None:
+        return self._defaults().device
+
+    @property
+    def out_dtype(self) -> torch.dtype | None:
+        return self._defaults().dtype
+
+    def _take(self, index: Any) -> VideoClipRef:
+        return type(self)._from_tensordict(self._tensordict[index])
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return self.get(index)
+        taken = self._take(index)
+        # A tensordict indexes its leaves through this same method, and must get references.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.partition(".")[0] in ("tensordict", "torchrl") or not self.shape.numel():
+            return taken
+        return taken.decode() if wants_auto_decode(self._first_record()) else taken
+
+
+torch.serialization.add_safe_globals([VideoClipRef])
+
+
+def _path_list(sources: Any) -> list[PathLike]:
+    names = [sources] if isinstance(sources, PathLike) else [] if sources is None else list(sources)
+    if not names:
+        raise UsageError("A reference needs at least one path. Check the folder or the pattern.")
+    return names
+
+
+def from_fields(fields: dict[str, torch.Tensor], cls: Any = VideoClipRef) -> VideoClipRef:
+    """Wrap what `_rows.build` returns."""
+    return cls._from_tensordict(TensorDict(fields, batch_size=fields["frame_index"].shape))
+
+
+def output_device(asked: Any, rows: Rows, ref: Any) -> torch.device:
+    choices = (asked, rows.defaults.device, ref.device, "cpu")
+    return torch.device(next(choice for choice in choices if choice is not None))
+
+
+def holds_references(value: Any) -> bool:
+    """True also for a plain TensorDict, which is what `load_state_dict` leaves of a reference."""
+    return is_tensor_collection(value) and set(_rows.FIELDS) <= set(value.keys())

@@ -1,0 +1,1 @@
+"""TorchRL adapters. Internal: import the public names from `lazyclip`."""

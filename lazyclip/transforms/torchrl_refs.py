@@ -1,0 +1,44 @@
+"""Reads TorchRL's own `VideoClipRef`, so that buffers filled with it keep working."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from torchrl.data import VideoClipRef as TorchRLRef
+
+from lazyclip import _build, _rows
+from lazyclip.errors import UsageError
+from lazyclip.ref import VideoClipRef, from_fields
+
+
+def is_torchrl_ref(value: Any) -> bool:
+    return isinstance(value, TorchRLRef)
+
+
+def _per_row(value: Any, count: int) -> list[Any]:
+    """A non-tensor field is one value, or after stacking, nested lists with one per row."""
+    values = [value]
+    while values and isinstance(values[0], list):
+        values = [item for nested in values for item in nested]
+    if len(values) not in (1, count):
+        raise UsageError(
+            "A TorchRL reference has lost track of its sources. Build it with lazyclip's "
+            "VideoClipRef, which keeps them in every storage."
+        )
+    return values * count if len(values) == 1 else values
+
+
+def convert(ref: Any) -> VideoClipRef:
+    frames = _rows.integers(ref.frame_index, "frame_index")
+    count = math.prod(frames.shape)
+    if not count:
+        return from_fields(_rows.build([], frames, frames))
+    streams = zip(_per_row(ref.source, count), _per_row(ref.stream, count), strict=True)
+    places: dict[tuple[Any, Any], int] = {}
+    which = np.array([places.setdefault(pair, len(places)) for pair in streams])
+    files = [_build.find([path], stream, scan=False)[0] for path, stream in places]
+    device, dtype = (_per_row(value, count)[0] for value in (ref.out_device, ref.out_dtype))
+    defaults = _build.defaults_of(False, device, dtype)
+    return from_fields(_build.chosen_frames(files, which.reshape(frames.shape), frames, defaults))

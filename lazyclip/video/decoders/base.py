@@ -1,0 +1,35 @@
+"""The interface that PyAV and torchcodec both sit behind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from lazyclip.video.index import Picture, Preamble
+
+
+class Packet(NamedTuple):
+    data: bytes | memoryview
+    rank: int  # Travels through the decoder as the pts. -1 for none.
+    key: bool = False
+    preamble: Preamble | None = None
+
+
+class CodecError(Exception):
+    """The codec rejected a packet, or had to conceal part of a frame."""
+
+
+class Decoder(Protocol):
+    """Held by one thread at a time."""
+
+    reports_damage: bool
+
+    def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, Any]]:
+        """Start afresh, take all the packets, and yield each raw frame with its rank."""
+
+    def planes(self, frame: Any, picture: Picture, interleaved: bool) -> Any:
+        """Convert a raw frame to a sequence of `[H, W]` planes, not yet rotated or resized.
+
+        With `interleaved`, they are one `[C, H, W]` array, if possible with channels last in
+        memory. They may share the decoder's memory, so callers must not write to them.
+        """

@@ -1,0 +1,149 @@
+"""Decodes with the FFmpeg that PyAV's wheel carries."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import av
+import numpy as np
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
+from av.video.reformatter import Interpolation, VideoReformatter
+from numpy.typing import NDArray
+
+from lazyclip.video import limits
+from lazyclip.video.decoders.base import CodecError, Packet
+from lazyclip.video.index import Codec, Picture
+
+# What FFmpeg's command line and torchcodec upsample chroma with.
+_BICUBIC = Interpolation.BICUBIC
+_PLANAR_SHORTCUTS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+
+
+def open_context(codec: Codec) -> av.VideoCodecContext:
+    # FFmpeg's own "av1" decoder only drives hardware.
+    name = "libdav1d" if codec.name == "av1" else codec.name
+    context = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
+    context.thread_count = 1
+    context.width, context.height = codec.width, codec.height
+    if codec.pixel_format:
+        context.pix_fmt = codec.pixel_format
+    if codec.tag:
+        context.codec_tag = codec.tag
+    context.extradata = codec.extradata or None
+    context.bits_per_coded_sample = codec.bits_per_sample
+    context.color_range, context.colorspace = codec.color_range, codec.color_space
+    context.reorder_depth = codec.reorder_depth
+    # H.264 flags each frame it conceals, and "explode" would also reject harmless metadata.
+    # Other decoders keep quiet about damage without it.
+    context.options = {
+        "err_detect": "crccheck" if codec.name == "h264" else "crccheck+explode",
+        "max_pixels": str(min(2 * limits.FRAME_PIXELS.value + (1 << 16), 2**31 - 1)),
+    }
+    return context
+
+
+def to_av_packet(packet: Packet) -> av.Packet:
+    data, rank, key, preamble = packet
+    if preamble is None:
+        made = av.Packet(data)  # type: ignore[arg-type]
+    else:
+        made = av.Packet(len(preamble.headers) + len(data))
+        made.update(preamble.headers + data)
+        for name in ("palette", "new_extradata"):
+            if value := getattr(preamble, name):
+                side = PacketSideData(packet_sidedata_type_from_literal(name), len(value))  # type: ignore[call-arg,arg-type]
+                side.update(value)
+                made.set_sidedata(side, move=True)
+    if rank >= 0:
+        made.pts = rank
+    if key:
+        made.is_keyframe = True
+    return made
+
+
+def _view(plane: Any, dtype: str = "uint8") -> NDArray[Any]:
+    item = np.dtype(dtype).itemsize
+    if plane.line_size < 0:  # Stored bottom-up.
+        return plane_rows(plane)[:, : plane.width * item].view(dtype)
+    return np.ndarray((plane.height, plane.width), dtype, plane, 0, (plane.line_size, item))
+
+
+def plane_rows(plane: Any) -> NDArray[np.uint8]:
+    """A plane's bytes, a row per line, padding included."""
+    rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
+    return rows[::-1] if plane.line_size < 0 else rows
+
+
+def _without_chroma_siting(frame: av.VideoFrame) -> av.VideoFrame:
+    """torchcodec ignores where chroma samples sit. A copy does too, so the backends agree."""
+    copy = av.VideoFrame(frame.width, frame.height, frame.format.name)
+    copy.colorspace, copy.color_range = frame.colorspace, frame.color_range
+    for source, target in zip(frame.planes, copy.planes, strict=True):
+        width = min(abs(source.line_size), target.line_size)
+        plane_rows(target)[:, :width] = plane_rows(source)[:, :width]
+    return copy
+
+
+@functools.lru_cache(maxsize=256)
+def _planar_shortcut_is_exact(name: str, width: int, height: int) -> bool:
+    """Whether converting straight to planes, which saves a transpose, gives the same RGB.
+
+    That depends on which routines FFmpeg has for this processor, so try it on noise.
+    """
+    if name not in _PLANAR_SHORTCUTS or width % 2 or height % 2:
+        return False
+    frame = av.VideoFrame(width, min(height, 16), name)
+    for seed, plane in enumerate(frame.planes):
+        plane.update(np.random.default_rng(seed).bytes(plane.buffer_size))
+    planar, packed = (
+        VideoReformatter().reformat(frame, format=target, interpolation=_BICUBIC, threads=1)
+        for target in ("gbrp", "rgb24")
+    )
+    return np.array_equal(planar.to_ndarray(), packed.to_ndarray())
+
+
+class PyAVDecoder:
+    reports_damage = True
+
+    def __init__(self, codec: Codec) -> None:
+        self._context = open_context(codec)
+        self._reformatter = VideoReformatter()
+
+    def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, av.VideoFrame]]:
+        context = self._context
+        try:
+            if context.is_open:
+                context.flush_buffers()
+            for packet in _then_none(packets):
+                for frame in context.decode(packet and to_av_packet(packet)):
+                    if frame.is_corrupt:
+                        raise CodecError("the codec had to conceal part of a picture")
+                    yield frame.pts, frame
+        except av.FFmpegError as error:
+            raise CodecError(f"the codec reports: {error.strerror}") from error
+
+    def _convert(self, frame: av.VideoFrame, name: str) -> av.VideoFrame:
+        try:
+            return self._reformatter.reformat(frame, format=name, interpolation=_BICUBIC, threads=1)
+        except av.FFmpegError as error:
+            raise CodecError(f"its colours can't be converted: {error.strerror}") from error
+
+    def planes(self, frame: av.VideoFrame, picture: Picture, interleaved: bool) -> Any:
+        name = frame.format.name
+        if picture.channels == 1:
+            samples = _view(frame.planes[0], picture.dtype)
+            return (samples.byteswap() if name.endswith("be") else samples)[None]
+        shortcut = name == "gbrp" or _planar_shortcut_is_exact(name, frame.width, frame.height)
+        if shortcut and not interleaved:
+            green, blue, red = (frame if name == "gbrp" else self._convert(frame, "gbrp")).planes
+            return _view(red), _view(green), _view(blue)
+        if not shortcut and name.startswith(("yuv", "nv", "p0")):
+            frame = _without_chroma_siting(frame)
+        return self._convert(frame, "rgb24").to_ndarray().transpose(2, 0, 1)
+
+
+def _then_none(packets: Iterable[Packet]) -> Iterator[Packet | None]:
+    yield from packets
+    yield None

@@ -1,0 +1,28 @@
+"""Opens FFmpeg's demuxer on a source, and on nothing else."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import av
+from av.container import InputContainer
+
+from lazyclip.video.source import LocalFile, Source
+
+
+@contextmanager
+def open_container(
+    source: Source, container: str | None = None, **options: str
+) -> Iterator[InputContainer]:
+    # Playlists and concat scripts name other files and URLs, which no index could vouch for.
+    options["protocol_whitelist"] = "file" if isinstance(source, LocalFile) else "none"
+    with source.open() as file:
+        # By name, FFmpeg reads without the GIL. But it expands "%d" in the names of images.
+        by_name = isinstance(source, LocalFile) and "%" not in source.name
+        target = "file:" + os.fspath(source.name) if by_name else file
+        with av.open(
+            target, "r", container, container_options=options, metadata_errors="ignore"
+        ) as opened:
+            yield opened

@@ -1,0 +1,127 @@
+"""All that is needed to decode any frame of a stream without demuxing it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.integer]
+
+# Packet flags.
+KEY = 1
+DISPOSABLE = 2  # No other packet depends on it.
+LEADING = 4  # Shown before the keyframe it follows, so it needs the group before.
+SILENT = 8  # Yields no frame of its own: a second field, a hidden reference, headers.
+DAMAGED = 16
+
+
+class Codec(NamedTuple):
+    """What a decoder is opened with. Streams with equal values can share decoders."""
+
+    name: str
+    width: int
+    height: int
+    pixel_format: str
+    extradata: bytes = b""
+    tag: str = ""
+    bits_per_sample: int = 0
+    color_range: int = 0
+    color_space: int = 2  # Unspecified.
+    reorder_depth: int = 0
+
+
+class Picture(NamedTuple):
+    """The frames that a caller gets: their size after rotation, and their samples."""
+
+    height: int
+    width: int
+    channels: int = 3  # 1 means the first plane as it is, with no conversion.
+    dtype: str = "uint8"
+    quarter_turns: int = 0  # Anticlockwise.
+    mirrored: bool = False  # Left to right, before turning.
+
+
+class Preamble(NamedTuple):
+    """State set by earlier packets, which a decoder that starts midway has not seen."""
+
+    headers: bytes = b""
+    palette: bytes = b""
+    new_extradata: bytes = b""
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    codec: Codec
+    picture: Picture
+    time_base: Fraction
+
+    # One value per packet, in decoding order.
+    offsets: Ints
+    sizes: Ints
+    checksums: Ints  # CRC-32. Empty if the media was never read.
+    flags: Ints
+    ranks: Ints  # Place in the decoder's output, hidden frames included. -1 if SILENT.
+
+    # One value per frame, in display order.
+    packets: Ints
+    ticks: Ints  # Since the first frame, in `time_base`.
+
+    # One value per entry: a packet to start from, and the first frame that is exact from there.
+    entry_packets: Ints
+    entry_frames: Ints
+
+    stream: int = 0
+    container: str = ""
+    rate: float = 0.0  # Frames per second that the container declares, if any.
+    truncated: bool = False
+    reusable: bool = True  # Whether a decoder is as good as new after this stream.
+    # Keyed by the packet from which each applies.
+    preambles: dict[int, Preamble] = field(default_factory=dict)
+    # Per packet, and only where packets are not contiguous in the file and need a demuxer.
+    seek_ticks: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.packets)
+
+    @property
+    def contiguous(self) -> bool:
+        return not len(self.seek_ticks)
+
+    @property
+    def arrays(self) -> dict[str, Ints]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    @property
+    def nbytes(self) -> int:
+        return 4096 + sum(array.nbytes for array in self.arrays.values())
+
+    @property
+    def fps(self) -> float:
+        """The average rate. The declared one stands where it fits the rounded timestamps."""
+        seconds = float(int(self.ticks[-1]) * self.time_base)
+        if not seconds or (self.rate and abs((len(self) - 1) / self.rate - seconds) <= 1e-3):
+            return self.rate
+        return (len(self) - 1) / seconds
+
+    def seconds(self, frames: Ints | slice = slice(None)) -> NDArray[np.float64]:
+        base = self.time_base
+        return self.ticks[frames].astype(np.float64) * base.numerator / base.denominator
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """Eight bytes that identify the frames, or zeros if the media was never read.
+
+        References store this, so it must not vary with the demuxer's version. It therefore
+        covers only the packets of shown frames, and is not taken for streams that a parser
+        has to cut into packets.
+        """
+        if not len(self.checksums) or not self.container.startswith(("mov", "matroska", "avi")):
+            return bytes(8)
+        checksums = self.checksums[self.packets].astype("<u4")
+        return hashlib.blake2b(checksums.tobytes(), digest_size=8).digest()

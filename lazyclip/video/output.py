@@ -1,0 +1,67 @@
+"""The batch that decoding threads write into: in host memory, or on a GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+# Casts that NumPy does as it copies, so that no second batch is needed.
+_NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("uint8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64")
+}
+
+Target = tuple[int, int]  # Which batch, and which row of it.
+
+
+class Output(Protocol):
+    def add(self, shape: tuple[int, ...], native: torch.dtype, dtype: torch.dtype) -> None:
+        """Allocate the next batch, for frames of type `native` that are wanted as `dtype`."""
+
+    def working(self) -> AbstractContextManager[Any]:
+        """Entered by each thread while it decodes and writes."""
+
+    def write(self, planes: Any, targets: Sequence[Target]) -> None: ...
+
+    def finish(self) -> list[torch.Tensor]: ...
+
+
+class HostOutput:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._arrays: list[np.ndarray] = []
+        self._dtypes: list[torch.dtype] = []
+
+    def add(self, shape: tuple[int, ...], native: torch.dtype, dtype: torch.dtype) -> None:
+        # NumPy asks for huge pages, which makes first touching a large batch much cheaper.
+        self._arrays.append(np.empty(shape, _NUMPY_DTYPES.get(dtype, _NUMPY_DTYPES[native])))
+        self._dtypes.append(dtype)
+
+    def working(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def write(self, planes: Any, targets: Sequence[Target]) -> None:
+        written = None
+        for batch, row in targets:
+            frame = self._arrays[batch][row]
+            if written is not None and written.dtype == frame.dtype:
+                frame[...] = written
+            else:
+                for channel, plane in enumerate(planes):
+                    frame[channel] = plane
+                written = frame
+
+    def finish(self) -> list[torch.Tensor]:
+        return [
+            torch.from_numpy(array).to(self._device, dtype)
+            for array, dtype in zip(self._arrays, self._dtypes, strict=True)
+        ]
+
+
+def batch_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize

@@ -1,0 +1,94 @@
+"""Decodes one planned run, and yields exactly the wanted frames or raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lazyclip.errors import DamagedVideoError, VideoChangedError
+from lazyclip.video import decoders
+from lazyclip.video.decoders.base import CodecError, Decoder, Packet
+from lazyclip.video.fetch import Fetch, PacketChanged
+from lazyclip.video.footage import Video
+from lazyclip.video.index import DAMAGED, KEY, Index, Preamble
+from lazyclip.video.plan import Run, packets_to_feed
+
+# These fail on a bad packet. Other codecs may paint over it.
+_NEVER_CONCEAL = ("av1", "vp9")
+
+
+def preamble_at(preambles: dict[int, Preamble], packet: int) -> Preamble | None:
+    """The state that a decoder needs in order to start at `packet`."""
+    latest = max((at for at in preambles if at <= packet), default=None)
+    return None if latest is None else preambles[latest]
+
+
+def _label(index: Index, numbers: list[int], data: Iterable[memoryview]) -> Iterator[Packet]:
+    flags = index.flags[numbers].tolist()
+    if any(flag & DAMAGED for flag in flags):
+        raise CodecError("the scan found a malformed packet")
+    preambles = index.preambles
+    rows = zip(numbers, data, index.ranks[numbers].tolist(), flags, strict=True)
+    for number, payload, rank, flag in rows:
+        preamble = None
+        if preambles:
+            preamble = preambles.get(number)
+            if number == numbers[0]:
+                preamble = preamble_at(preambles, number)
+            elif preamble:  # Its headers are in the stream, and have been fed already.
+                preamble = preamble._replace(headers=b"")
+        yield Packet(payload, rank, bool(flag & KEY), preamble)
+
+
+def _vet(video: Video, numbers: list[int], packets: Iterable[Packet]) -> list[Packet]:
+    """Have PyAV look for damage, once per packet, on behalf of a decoder that would hide it."""
+    kept = list(packets)
+    with decoders.borrow(video.index, "pyav") as decoder:
+        for _ in decoder.decode(kept):
+            pass
+    video.vetted[numbers] = True
+    return kept
+
+
+def decode_run(
+    video: Video, run: Run, fetch: Fetch, decoder: Decoder, *, vet: bool, interleaved: bool
+) -> Iterator[tuple[int, Any]]:
+    """Yield the position in the request and the planes of each wanted frame."""
+    index = video.index
+    numbers = packets_to_feed(index.flags, run)
+    pending = dict(zip(index.ranks[list(run.wanted)].tolist(), run.wanted.values(), strict=True))
+    try:
+        packets: Iterable[Packet] = _label(index, numbers, fetch.packets(numbers))
+        hides_damage = not decoder.reports_damage and index.codec.name not in _NEVER_CONCEAL
+        if vet and hides_damage and not video.vetted[numbers].all():
+            packets = _vet(video, numbers, packets)
+        latest = -1
+        for rank, frame in decoder.decode(packets):
+            if rank is None:
+                continue
+            if rank < latest:
+                raise CodecError("its pictures come out in another order than their timestamps")
+            latest = rank
+            if rank in pending:
+                yield pending.pop(rank), decoder.planes(frame, index.picture, interleaved)
+        if pending:
+            raise CodecError("the codec gave no picture")
+    except PacketChanged:
+        raise VideoChangedError(
+            f"{video.name}: the bytes of {_frames(index, run)} have changed since the file was "
+            "indexed. Restore the original file, or rebuild the references."
+        ) from None
+    except CodecError as error:
+        raise DamagedVideoError(
+            f"{video.name} is damaged at {_frames(index, run)}: {error}. Restore the file, or "
+            "leave out the frames up to the next keyframe."
+        ) from error
+
+
+def _frames(index: Index, run: Run) -> str:
+    shown = index.ranks[index.packets].searchsorted(index.ranks[list(run.wanted)]).tolist()
+    if len(shown) == 1:
+        return f"frame {shown[0]}"
+    if len(shown) > 16:
+        return f"frames {shown[0]} to {shown[-1]}"
+    return "frames " + ", ".join(map(str, shown))

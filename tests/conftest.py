@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+from numbered import needs_torchcodec, write_video
+from tensordict import TensorDict
+
+import lazyclip
+from lazyclip.video import catalog
+
+os.environ.setdefault("SVT_LOG", "0")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state(tmp_path_factory, monkeypatch):
+    """Each test starts with an empty index cache, no moves and no warnings given."""
+    monkeypatch.setenv("LAZYCLIP_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("LAZYCLIP_RELOCATE", "[]")
+    lazyclip.clear_video_decoder_cache()
+    catalog._warned.clear()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["pyav", pytest.param("torchcodec", marks=needs_torchcodec)])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def episodes(tmp_path_factory):
+    """Three files of 40 frames. Frame i of file k shows 100 * k + i. Never write to them."""
+    folder = tmp_path_factory.mktemp("episodes")
+    return [write_video(folder / f"{k}.mp4", range(100 * k, 100 * k + 40)) for k in range(3)]
+
+
+@pytest.fixture
+def steps(episodes):
+    """A step for each frame of `episodes`, with the number that the frame shows."""
+    episode = torch.arange(3).repeat_interleave(40)
+    return TensorDict(
+        frame=lazyclip.VideoClipRef.from_files(episodes),
+        episode=episode,
+        number=100 * episode + torch.arange(40).repeat(3),
+        batch_size=[120],
+    )
