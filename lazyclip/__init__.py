@@ -1,5 +1,6 @@
 """Video in place of pixels in TorchRL replay buffers."""
 
+from lazyclip.datasets import *  # noqa: F403
 from lazyclip.errors import (
     BackendError,
     DamagedVideoError,
@@ -12,7 +13,9 @@ from lazyclip.errors import (
     VideoChangedError,
     VideoNotFoundError,
 )
+from lazyclip.recording import *  # noqa: F403
 from lazyclip.ref import VideoClipRef
+from lazyclip.sampling import *  # noqa: F403
 from lazyclip.transforms.decode import DecodeVideoTransform
 from lazyclip.video.catalog import clear_video_decoder_cache, relocate
 from lazyclip.video.decoders import set_video_decoder_cache_size

@@ -93,7 +93,8 @@ class Rows(NamedTuple):
                     "td.half(), that can round their frame numbers. Decode before casting, or "
                     "cast with cast_filter=tensordict.is_floating."
                 )
-        return cls(tuple(frame_index.shape), addresses, which, frames, *bounds.T, defaults)
+        starts, stops = bounds.T
+        return cls(tuple(frame_index.shape), addresses, which, frames, starts, stops, defaults)
 
     def request(self, dtype: torch.dtype | None) -> Request:
         return Request(self.addresses, self.which, self.frames, dtype or self.defaults.dtype)

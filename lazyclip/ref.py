@@ -20,7 +20,7 @@ from lazyclip.video.reader import Reader
 from lazyclip.video.timing import nearest_frames
 
 
-class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc]
+class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
     """A batch of video frames, by address: 296 bytes of plain tensors for each.
 
     It indexes, stacks, pickles and sits in a storage like any tensordict. Nothing is decoded
@@ -73,7 +73,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc]
                 files = _build.find(names, stream, scan=False)
                 which = np.broadcast_to(which, frames.shape)
                 fields = _build.chosen_frames(files, which, frames, defaults)
-        if not self.batch_size:
+        if not self.ndim:
             self.batch_size = fields["frame_index"].shape
         for name in _rows.FIELDS:
             self.set(name, fields[name])

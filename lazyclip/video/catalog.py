@@ -19,7 +19,7 @@ from lazyclip.errors import (
     VideoChangedError,
     VideoNotFoundError,
 )
-from lazyclip.video import decoders, index_cache, limits, paths
+from lazyclip.video import decoders, index_cache, limits, memory, paths
 from lazyclip.video.address import FILE, UNKNOWN, Address
 from lazyclip.video.footage import Footage, Video
 from lazyclip.video.index import Index
@@ -56,7 +56,8 @@ def relocate(old_prefix: paths.PathLike, new_prefix: paths.PathLike) -> None:
 
 
 def clear_video_decoder_cache() -> None:
-    """Close this process's idle decoders, and forget the indexes it holds in memory."""
+    """Close this process's idle decoders, and free the indexes and spare memory it holds."""
+    memory.release()
     decoders.close_idle()
     _open.clear()
 

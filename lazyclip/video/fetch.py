@@ -11,6 +11,7 @@ import numpy as np
 
 from lazyclip.video.demux import open_container
 from lazyclip.video.footage import Video
+from lazyclip.video.index import pick
 from lazyclip.video.plan import MAX_READ_BYTES, Read
 
 # FFmpeg's bit readers may look this far past the end of a packet.
@@ -67,7 +68,7 @@ def _verified(
     checksums = video.index.checksums
     found = [packets[number] for number in numbers if number in packets]
     if len(found) != len(numbers) or (
-        len(checksums) and list(map(zlib.crc32, found)) != checksums[numbers].tolist()
+        len(checksums) and list(map(zlib.crc32, found)) != pick(checksums, numbers)
     ):
         raise PacketChanged
     return iter(found)
@@ -78,10 +79,8 @@ def _load(video: Video, numbers: list[int]) -> dict[int, memoryview]:
     index = video.index
     if not index.contiguous:
         return _demux(video, numbers)
-    starts = index.offsets[numbers].tolist()
-    stops = [
-        start + size for start, size in zip(starts, index.sizes[numbers].tolist(), strict=True)
-    ]
+    starts = pick(index.offsets, numbers)
+    stops = [start + size for start, size in zip(starts, pick(index.sizes, numbers), strict=True)]
     base, count = min(starts), max(stops) - min(starts)
     buffer = np.empty(count + PADDING, np.uint8).data
     buffer[count:] = bytes(PADDING)
@@ -99,7 +98,7 @@ def _demux(video: Video, numbers: list[int]) -> dict[int, memoryview]:
     Packets are recognised by size and checksum, so a seek need only land before them.
     """
     index = video.index
-    marks = list(zip(index.sizes[numbers].tolist(), index.checksums[numbers].tolist(), strict=True))
+    marks = list(zip(pick(index.sizes, numbers), pick(index.checksums, numbers), strict=True))
     missing = set(marks)
     found: dict[tuple[int, int], memoryview] = {}
     # One entry early, because a parser may cut the first packet after a seek differently.

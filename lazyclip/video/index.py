@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
@@ -12,6 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.integer]
+
+
+def pick(array: Ints, positions: Iterable[int]) -> list[int]:
+    """`array[positions].tolist()`, several times faster for a handful of positions."""
+    view = array.data
+    return [view[position] for position in positions]
+
 
 # Packet flags.
 KEY = 1

@@ -10,11 +10,17 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from lazyclip.video import memory
+
 # Casts that NumPy does as it copies, so that no second batch is needed.
 _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("uint8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64")
 }
+
+# NumPy lets go of the GIL for every copy. Up to this size, getting it back takes longer than the
+# copy, so frames are written through a memoryview instead.
+_SMALL_FRAME = 64 << 10
 
 Target = tuple[int, int]  # Which batch, and which row of it.
 
@@ -35,17 +41,25 @@ class HostOutput:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._arrays: list[np.ndarray] = []
+        self._bytes: list[memoryview] = []
+        self._casts = False
         self._dtypes: list[torch.dtype] = []
 
     def add(self, shape: tuple[int, ...], native: torch.dtype, dtype: torch.dtype) -> None:
-        # NumPy asks for huge pages, which makes first touching a large batch much cheaper.
-        self._arrays.append(np.empty(shape, _NUMPY_DTYPES.get(dtype, _NUMPY_DTYPES[native])))
+        self._arrays.append(memory.empty(shape, _NUMPY_DTYPES.get(dtype, _NUMPY_DTYPES[native])))
         self._dtypes.append(dtype)
+        self._bytes.append(self._arrays[-1].reshape(-1).view(np.uint8).data)
+        self._casts |= self._arrays[-1].dtype != _NUMPY_DTYPES[native]
 
     def working(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def write(self, planes: Any, targets: Sequence[Target]) -> None:
+        if not self._casts and isinstance(planes, np.ndarray) and planes.nbytes <= _SMALL_FRAME:
+            data, size = planes.tobytes(), planes.nbytes
+            for batch, row in targets:
+                self._bytes[batch][row * size : (row + 1) * size] = data
+            return
         written = None
         for batch, row in targets:
             frame = self._arrays[batch][row]

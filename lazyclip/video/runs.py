@@ -10,7 +10,7 @@ from lazyclip.video import decoders
 from lazyclip.video.decoders.base import CodecError, Decoder, Packet
 from lazyclip.video.fetch import Fetch, PacketChanged
 from lazyclip.video.footage import Video
-from lazyclip.video.index import DAMAGED, KEY, Index, Preamble
+from lazyclip.video.index import DAMAGED, KEY, Index, Preamble, pick
 from lazyclip.video.plan import Run, packets_to_feed
 
 # These fail on a bad packet. Other codecs may paint over it.
@@ -24,20 +24,17 @@ def preamble_at(preambles: dict[int, Preamble], packet: int) -> Preamble | None:
 
 
 def _label(index: Index, numbers: list[int], data: Iterable[memoryview]) -> Iterator[Packet]:
-    flags = index.flags[numbers].tolist()
-    if any(flag & DAMAGED for flag in flags):
+    flags = pick(index.flags, numbers)
+    if DAMAGED in [flag & DAMAGED for flag in flags]:
         raise CodecError("the scan found a malformed packet")
-    preambles = index.preambles
-    rows = zip(numbers, data, index.ranks[numbers].tolist(), flags, strict=True)
-    for number, payload, rank, flag in rows:
-        preamble = None
-        if preambles:
-            preamble = preambles.get(number)
-            if number == numbers[0]:
-                preamble = preamble_at(preambles, number)
-            elif preamble:  # Its headers are in the stream, and have been fed already.
-                preamble = preamble._replace(headers=b"")
-        yield Packet(payload, rank, bool(flag & KEY), preamble)
+    preambles: list[Preamble | None] = [None] * len(numbers)
+    if index.preambles:
+        # Later packets need no headers: those are in the stream, and have been fed by then.
+        later = (index.preambles.get(number) for number in numbers[1:])
+        preambles = [preamble_at(index.preambles, numbers[0])]
+        preambles += [preamble and preamble._replace(headers=b"") for preamble in later]
+    keys = [flag & KEY for flag in flags]
+    return zip(data, pick(index.ranks, numbers), keys, preambles, strict=True)
 
 
 def _vet(video: Video, numbers: list[int], packets: Iterable[Packet]) -> list[Packet]:
@@ -56,7 +53,7 @@ def decode_run(
     """Yield the position in the request and the planes of each wanted frame."""
     index = video.index
     numbers = packets_to_feed(index.flags, run)
-    pending = dict(zip(index.ranks[list(run.wanted)].tolist(), run.wanted.values(), strict=True))
+    pending = dict(zip(pick(index.ranks, run.wanted), run.wanted.values(), strict=True))
     try:
         packets: Iterable[Packet] = _label(index, numbers, fetch.packets(numbers))
         hides_damage = not decoder.reports_damage and index.codec.name not in _NEVER_CONCEAL

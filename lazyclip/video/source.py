@@ -7,8 +7,6 @@ import io
 import os
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 from lazyclip.errors import InvalidVideoError, VideoAccessError, VideoNotFoundError
@@ -49,39 +47,42 @@ class LocalFile(Source):
     def __init__(self, path: str) -> None:
         self.name = path
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (FileNotFoundError, NotADirectoryError):
-            raise VideoNotFoundError(
+    def _explain(self, error: OSError) -> VideoAccessError:
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return VideoNotFoundError(
                 f"{self.name} does not exist. Check the path; if the data has moved, call "
                 "lazyclip.relocate(old_prefix, new_prefix)."
-            ) from None
-        except OSError as error:
-            raise VideoAccessError(
-                f"{self.name} can't be read: {error.strerror}. Check the file and its disk."
-            ) from error
+            )
+        return VideoAccessError(
+            f"{self.name} can't be read: {error.strerror}. Check the file and its disk."
+        )
 
     def stamp(self) -> Stamp:
-        with self._explaining():
+        try:
             info = os.stat(self.name)
+        except OSError as error:
+            raise self._explain(error) from None
         if not stat.S_ISREG(info.st_mode):
             what = "a folder (directory)" if stat.S_ISDIR(info.st_mode) else "a pipe or a device"
             raise InvalidVideoError(f"{self.name} is {what}. Give the path of a video file.")
         return Stamp(info.st_size, f"{info.st_mtime_ns}:{info.st_ctime_ns}")
 
     def read_into(self, start: int, buffer: memoryview) -> int:
-        with self._explaining(), io.FileIO(self.name) as file:
-            file.seek(start)
-            done = 0
-            while done < len(buffer) and (count := file.readinto(buffer[done:])):
-                done += count
-            return done
+        try:
+            with io.FileIO(self.name) as file:
+                file.seek(start)
+                done = 0
+                while done < len(buffer) and (count := file.readinto(buffer[done:])):
+                    done += count
+                return done
+        except OSError as error:
+            raise self._explain(error) from None
 
     def open(self) -> BinaryIO:
-        with self._explaining():
+        try:
             return open(self.name, "rb")
+        except OSError as error:
+            raise self._explain(error) from None
 
 
 class InMemory(Source):
@@ -105,6 +106,12 @@ def open_source(path: str) -> Source:
     if paths.is_url(path):
         raise InvalidVideoError(f"{path} is a URL. Download the file and give its path.")
     return LocalFile(path)
+
+
+def list_files(folder: str) -> list[str]:
+    """Every file under an absolute path or a URL, sorted. Nothing if there is no such folder."""
+    walk = os.walk(folder, followlinks=True)
+    return sorted(os.path.join(parent, name) for parent, _, names in walk for name in names)
 
 
 def fingerprint(source: Source, size: int) -> bytes:

@@ -22,8 +22,7 @@ _Kind = tuple[str, torch.device, Codec]
 
 _idle: list[tuple[_Kind, Decoder]] = []  # Least recently used first.
 _inherited: list[object] = []
-_capacity: int | None = None
-_default_capacity = max(8, 4 * default_threads())
+_capacity = max(8, 4 * default_threads())
 _lock = threading.Lock()
 
 
@@ -88,4 +87,5 @@ def borrow(index: Index, backend: str, device: torch.device = CPU) -> Iterator[D
     if index.reusable:
         with _lock:
             _idle.append((kind, decoder))
-        _trim(_default_capacity if _capacity is None else _capacity)
+        if len(_idle) > _capacity:
+            _trim(_capacity)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from lazyclip.video.index import Picture, Preamble
 
-
-class Packet(NamedTuple):
-    data: bytes | memoryview
-    rank: int  # Travels through the decoder as the pts. -1 for none.
-    key: bool = False
-    preamble: Preamble | None = None
+# The data; the rank, which travels through the decoder as the pts (-1 for none); whether it is
+# a keyframe; and what must come with it. A plain tuple, because one is made for every packet.
+Packet = tuple[memoryview, int, int, Preamble | None]
 
 
 class CodecError(Exception):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, cast
 
 import av
@@ -18,6 +19,7 @@ from lazyclip.video.index import Codec, Picture
 
 # What FFmpeg's command line and torchcodec upsample chroma with.
 _BICUBIC = Interpolation.BICUBIC
+_SMALL_PLANE = 32 << 10
 _PLANAR_SHORTCUTS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
 
@@ -116,7 +118,7 @@ class PyAVDecoder:
         try:
             if context.is_open:
                 context.flush_buffers()
-            for packet in _then_none(packets):
+            for packet in chain(packets, [None]):
                 for frame in context.decode(packet and to_av_packet(packet)):
                     if frame.is_corrupt:
                         raise CodecError("the codec had to conceal part of a picture")
@@ -138,12 +140,13 @@ class PyAVDecoder:
         shortcut = name == "gbrp" or _planar_shortcut_is_exact(name, frame.width, frame.height)
         if shortcut and not interleaved:
             green, blue, red = (frame if name == "gbrp" else self._convert(frame, "gbrp")).planes
+            step = red.line_size
+            if 0 < step * red.height <= _SMALL_PLANE and step == green.line_size == blue.line_size:
+                # Copying so little costs less than handling three arrays.
+                joined = b"".join((red, green, blue))  # type: ignore[arg-type]
+                shape = (3, frame.height, frame.width)
+                return np.ndarray(shape, np.uint8, joined, 0, (len(joined) // 3, step, 1))
             return _view(red), _view(green), _view(blue)
         if not shortcut and name.startswith(("yuv", "nv", "p0")):
             frame = _without_chroma_siting(frame)
         return self._convert(frame, "rgb24").to_ndarray().transpose(2, 0, 1)
-
-
-def _then_none(packets: Iterable[Packet]) -> Iterator[Packet | None]:
-    yield from packets
-    yield None

@@ -86,7 +86,7 @@ class TorchCodecDecoder:
         data, rank, key, preamble = packet
         side_data = {}
         if preamble is not None:
-            data = preamble.headers + data
+            data = memoryview(preamble.headers + data)
             side_data = {"Palette": preamble.palette, "New Extradata": preamble.new_extradata}
         return self._library.Packet.from_bytes(
             data,

@@ -13,16 +13,16 @@ from av.video.stream import VideoStream
 
 from lazyclip.errors import InvalidVideoError
 from lazyclip.video import limits
-from lazyclip.video.decoders.base import CodecError, Packet
+from lazyclip.video.decoders.base import CodecError
 from lazyclip.video.demux import open_container
 from lazyclip.video.index import DAMAGED, KEY, Codec, Index
 from lazyclip.video.scan import containers, order, streams, trial
 from lazyclip.video.scan.bitstream import inspector_for
-from lazyclip.video.scan.table import HIDDEN, NO_TIME, Table, read_table, replay
+from lazyclip.video.scan.table import HIDDEN, NO_TIME, Numbered, Table, read_table, replay
 from lazyclip.video.source import Source
 from lazyclip.video.threads import no_fork
 
-_Replay = Callable[..., Iterator[Packet]]
+_Replay = Callable[..., Iterator[Numbered]]
 
 
 def scan(source: Source, stream: int | None = None) -> Index:
@@ -47,7 +47,7 @@ def _scan(source: Source, size: int, container: InputContainer, stream: VideoStr
     inspector = inspector_for(codec, stream.codec_context.codec.intra_only)
     table = read_table(source, container, stream, inspector)
 
-    def packets(first: int = 0) -> Iterator[Packet]:
+    def packets(first: int = 0) -> Iterator[Numbered]:
         return replay(source, stream.index, table, inspector is not None, first)
 
     truncated = len(table) > 0 and _trim(source, size, container, stream, codec, table, packets)

@@ -6,7 +6,7 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
@@ -14,7 +14,6 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from lazyclip.video import limits
-from lazyclip.video.decoders.base import Packet
 from lazyclip.video.demux import open_container
 from lazyclip.video.index import DAMAGED, KEY, Ints, Preamble
 from lazyclip.video.scan.bitstream import Inspector
@@ -82,7 +81,7 @@ def read_table(
     preamble, preambles = Preamble(), {}
     most = limits.FRAMES.value
     context = stream.codec_context
-    side_names = ["palette"] if context.pix_fmt == "pal8" else []
+    side_names: list[Any] = ["palette"] if context.pix_fmt == "pal8" else []
     side_names += ["new_extradata"] if context.codec.canonical_name in _WITH_SIDE_DATA else []
     with source.open() as file:
         packets = _from_first_keyframe(container, stream.index, keyed=inspector is not None)
@@ -100,7 +99,7 @@ def read_table(
                     flags |= inspector.flags(data, key)
                 for name in side_names:
                     if packet.has_sidedata(name):
-                        state = state._replace(**{name: bytes(packet.get_sidedata(name))})  # type: ignore[arg-type]
+                        state = state._replace(**{name: bytes(packet.get_sidedata(name))})
                 if state != preamble:
                     preamble = preambles[number] = state
                 offset = _locate(file, position, data) if contiguous else -1
@@ -125,16 +124,25 @@ def read_table(
     return Table(offsets, sizes, checksums, flag, pts_, dts_, contiguous, preambles, stopped_early)
 
 
+class Numbered(NamedTuple):
+    """A decoder's `Packet`, with its own number where the rank goes."""
+
+    data: memoryview
+    number: int
+    key: int
+    preamble: Preamble | None
+
+
 def replay(
     source: Source, stream: int, table: Table, keyed: bool, first: int = 0
-) -> Iterator[Packet]:
-    """The table's packets from `first` on, each with its own number in place of a rank."""
+) -> Iterator[Numbered]:
+    """The table's packets from `first` on."""
     from_table = zip(range(first, len(table)), _payloads(source, stream, table, keyed, first))  # noqa: B905
     for number, data in from_table:
         preamble = table.preambles.get(number)
         padded = memoryview(data + bytes(64))[: len(data)]
         key = bool(table.flags[number] & KEY)
-        yield Packet(padded, number, key, preamble and preamble._replace(headers=b""))
+        yield Numbered(padded, number, key, preamble and preamble._replace(headers=b""))
 
 
 def _payloads(

@@ -10,24 +10,24 @@ from itertools import chain, islice
 import av
 import numpy as np
 
-from lazyclip.video.decoders.base import CodecError, Packet
+from lazyclip.video.decoders.base import CodecError
 from lazyclip.video.decoders.pyav import PyAVDecoder, open_context, to_av_packet
 from lazyclip.video.index import DISPOSABLE, KEY, LEADING, SILENT, Codec, Ints
 from lazyclip.video.plan import Run, packets_to_feed
 from lazyclip.video.runs import preamble_at
 from lazyclip.video.scan.order import Order, ranks_of, spread_damage, with_leading
-from lazyclip.video.scan.table import NO_TIME, Table
+from lazyclip.video.scan.table import NO_TIME, Numbered, Table
 
 # A rolling refresh may need more than its own group to clear the picture.
 _GROUPS_TRIED = 3
 
 
-def play(codec: Codec, packets: Iterable[Packet]) -> Iterator[tuple[int, av.VideoFrame | None]]:
+def play(codec: Codec, packets: Iterable[Numbered]) -> Iterator[tuple[int, av.VideoFrame | None]]:
     """Decode as a player does, past errors. A packet that fails comes with no frame."""
     context = open_context(codec)
     number = 0
     for packet in chain(packets, [None]):
-        number = packet.rank if packet else number
+        number = packet.number if packet else number
         try:
             for frame in context.decode(packet and to_av_packet(packet)):
                 yield number if frame.pts is None else frame.pts, frame
@@ -46,7 +46,7 @@ def _checksum(frame: av.VideoFrame) -> int:
     return checksum
 
 
-def by_decoding(codec: Codec, table: Table, replay: Callable[[], Iterator[Packet]]) -> Order:
+def by_decoding(codec: Codec, table: Table, replay: Callable[[], Iterator[Numbered]]) -> Order:
     flags = table.flags & ~(SILENT | DISPOSABLE)
     flags[0] |= KEY
     checksums: dict[int, int] = {}  # By packet, in the order that frames come out.
@@ -78,18 +78,18 @@ def by_decoding(codec: Codec, table: Table, replay: Callable[[], Iterator[Packet
 
     starts = {0: 0}
     for window in _windows(replay()):
-        start = window[0].rank
+        start = window[0].number
         exact_from = _try_start(codec, table, flags, ranks, checksums, window) if start else None
         if exact_from is not None:
             starts[start] = exact_from
     return Order(ranks, flags, np.array(list(starts)), np.array(list(starts.values())))
 
 
-def _windows(packets: Iterable[Packet]) -> Iterator[list[Packet]]:
+def _windows(packets: Iterable[Numbered]) -> Iterator[list[Numbered]]:
     """For each keyframe but the first packet, the packets of a few groups from there."""
-    groups: deque[list[Packet]] = deque()
+    groups: deque[list[Numbered]] = deque()
     for packet in packets:
-        if packet.key and packet.rank:
+        if packet.key and packet.number:
             if len(groups) == _GROUPS_TRIED:
                 yield list(chain(*groups))
                 groups.popleft()
@@ -107,10 +107,10 @@ def _try_start(
     flags: Ints,
     ranks: Ints,
     checksums: dict[int, int],
-    window: list[Packet],
+    window: list[Numbered],
 ) -> int | None:
     """The first rank from which decoding `window` alone equals decoding the whole stream."""
-    first = window[0].rank
+    first = window[0].number
     if ranks[first] < 0:
         return None
     window = [window[0]._replace(preamble=preamble_at(table.preambles, first)), *window[1:]]
@@ -128,5 +128,5 @@ def _try_start(
             return int(ranks[first])
     # Trust it only from a later keyframe on, and only if that whole group came out right.
     latest_wrong = max(int(ranks[number]) for number in wrong)
-    later_keys = (int(ranks[packet.rank]) for packet in islice(window, 1, None) if packet.key)
+    later_keys = (int(ranks[packet.number]) for packet in islice(window, 1, None) if packet.key)
     return next((rank for rank in later_keys if rank > latest_wrong), None)

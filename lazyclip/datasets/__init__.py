@@ -1,0 +1,3 @@
+"""Recorded datasets."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Live pixels, stored as video."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Rules that choose frames."""
+
+__all__: list[str] = []
