@@ -46,6 +46,12 @@ def offsets_per_key(offsets: Any, keys: Sequence[NestedKey]) -> list[Ints | None
     return [None if item is None else window_offsets(item) for item in offsets]
 
 
+def _with(data: TensorDictBase, entries: dict[NestedKey, torch.Tensor]) -> TensorDictBase:
+    for key, tensor in entries.items():
+        data.set(key, tensor)
+    return data
+
+
 class DecodeVideoTransform(Transform):
     """Replaces references with their frames: on sampling a buffer, or stepping an environment.
 
@@ -104,7 +110,8 @@ class DecodeVideoTransform(Transform):
             )
         return Rows.of(value)
 
-    def _decode(self, data: TensorDictBase, *, skip_missing: bool) -> TensorDictBase:
+    def _decode(self, data: TensorDictBase, *, skip_missing: bool) -> dict[NestedKey, torch.Tensor]:
+        """The entries to add to `data`."""
         wanted: dict[torch.device, list[tuple[NestedKey, Rows]]] = {}
         results = {}
         for key, out_key, offsets in zip(self.in_keys, self.out_keys, self._offsets, strict=True):
@@ -124,22 +131,22 @@ class DecodeVideoTransform(Transform):
             for (out_key, rows), frames in zip(group, batches, strict=True):
                 results[out_key] = frames.view(*rows.shape, *frames.shape[1:])
                 self._frame_types[out_key] = (results[out_key].shape[data.ndim :], frames.dtype)
-        if self.container is None and data.device is not None and set(wanted) - {data.device}:
-            # A sample from a CPU storage would pull the frames back to the CPU.
-            data.clear_device_()
-        for out_key, tensor in results.items():
-            data.set(out_key, tensor)
-        return data
+        return results
 
     @dispatch(source="in_keys", dest="out_keys")
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._call(tensordict)
+        decoded = self._decode(tensordict, skip_missing=self.missing_tolerance)
+        if any(tensordict.device not in (None, tensor.device) for tensor in decoded.values()):
+            # A sample from a CPU storage would pull the frames back to the CPU.
+            tensordict.clear_device_()
+        return _with(tensordict, decoded)
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        return self._decode(next_tensordict, skip_missing=self.missing_tolerance)
+        decoded = self._decode(next_tensordict, skip_missing=self.missing_tolerance)
+        return _with(next_tensordict, decoded)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
-        return self._decode(tensordict_reset, skip_missing=True)
+        return _with(tensordict_reset, self._decode(tensordict_reset, skip_missing=True))
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         if not self._frame_types and self.parent is not None:
