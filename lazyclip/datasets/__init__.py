@@ -1,3 +1,6 @@
 """Recorded datasets."""
 
-__all__: list[str] = []
+from lazyclip.datasets.lerobot import LeRobotReplayBuffer, load_lerobot
+from lazyclip.datasets.metadata import LeRobotMetadata
+
+__all__ = ["LeRobotMetadata", "LeRobotReplayBuffer", "load_lerobot"]
