@@ -91,15 +91,16 @@ def write_video(
     return path
 
 
+def _rgb(frame):
+    if frame.interlaced_frame:  # Convert it as one picture, as torchcodec does.
+        frame = av.VideoFrame.from_ndarray(frame.to_ndarray(), format=frame.format.name)
+    return np.rot90(frame.to_ndarray(format="rgb24", interpolation="BICUBIC"), frame.rotation // 90)
+
+
 def play(path):
     """Decode from start to end with PyAV alone, to [T, 3, H, W]."""
     with av.open(f"file:{path}") as container:
-        frames = [
-            np.rot90(
-                frame.to_ndarray(format="rgb24", interpolation="BICUBIC"), frame.rotation // 90
-            )
-            for frame in container.decode(container.streams.best("video"))
-        ]
+        frames = [_rgb(frame) for frame in container.decode(container.streams.best("video"))]
     return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
 
 

@@ -119,9 +119,14 @@ def unpack(record: bytes) -> tuple[Address, Defaults]:
     tail = record[-_ROOM:]
     path = tail[extras : extras + length]
     if flags & _DEFLATED:
-        path = zlib.decompress(path, wbits=-15)
+        try:
+            path = zlib.decompress(path, wbits=-15)
+        except zlib.error:
+            path = b""
     elif flags & _DIGESTED:
         path = paths.lengthen(path[: paths.DIGEST_BYTES], path[paths.DIGEST_BYTES :])
+    if not path or b"\0" in path:
+        raise UsageError("A reference holds no valid path. Build it again from its video.")
     device_type = _DEVICES[device]
     return (
         Address(

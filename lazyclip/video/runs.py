@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,9 +13,6 @@ from lazyclip.video.fetch import Fetch, PacketChanged
 from lazyclip.video.footage import Video
 from lazyclip.video.index import DAMAGED, KEY, Index, Preamble, pick
 from lazyclip.video.plan import Run, packets_to_feed
-
-# These fail on a bad packet. Other codecs may paint over it.
-_NEVER_CONCEAL = ("av1", "vp9")
 
 
 def preamble_at(preambles: dict[int, Preamble], packet: int) -> Preamble | None:
@@ -37,39 +35,54 @@ def _label(index: Index, numbers: list[int], data: Iterable[memoryview]) -> Iter
     return zip(data, pick(index.ranks, numbers), keys, preambles, strict=True)
 
 
-def _vet(video: Video, numbers: list[int], packets: Iterable[Packet]) -> list[Packet]:
-    """Have PyAV look for damage, once per packet, on behalf of a decoder that would hide it."""
-    kept = list(packets)
-    with decoders.borrow(video.index, "pyav") as decoder:
-        for _ in decoder.decode(kept):
-            pass
-    video.vetted[numbers] = True
-    return kept
+def _wanted(
+    index: Index,
+    decoder: Decoder,
+    packets: Iterable[Packet],
+    pending: dict[int, int],
+    interleaved: bool,
+) -> Iterator[tuple[int, Any]]:
+    """Yield the frames whose ranks are in `pending`, and take them out of it."""
+    latest = -1
+    for rank, frame in decoder.decode(packets):
+        if rank is None:
+            continue
+        if rank < latest:
+            raise CodecError("its pictures come out in another order than their timestamps")
+        latest = rank
+        if rank in pending:
+            planes = decoder.planes(frame, index.picture, interleaved)
+            yield pending.pop(rank), planes
+    if pending:
+        raise CodecError("the codec gave no picture")
 
 
 def decode_run(
     video: Video, run: Run, fetch: Fetch, decoder: Decoder, *, vet: bool, interleaved: bool
 ) -> Iterator[tuple[int, Any]]:
-    """Yield the position in the request and the planes of each wanted frame."""
+    """Yield the position in the request and the planes of each wanted frame.
+
+    A decoder that would hide damage gets PyAV as a second opinion: whenever it fails, and with
+    `vet`, the first time that each packet is used.
+    """
     index = video.index
     numbers = packets_to_feed(index.flags, run)
     pending = dict(zip(pick(index.ranks, run.wanted), run.wanted.values(), strict=True))
     try:
         packets: Iterable[Packet] = _label(index, numbers, fetch.packets(numbers))
-        hides_damage = not decoder.reports_damage and index.codec.name not in _NEVER_CONCEAL
-        if vet and hides_damage and not video.vetted[numbers].all():
-            packets = _vet(video, numbers, packets)
-        latest = -1
-        for rank, frame in decoder.decode(packets):
-            if rank is None:
-                continue
-            if rank < latest:
-                raise CodecError("its pictures come out in another order than their timestamps")
-            latest = rank
-            if rank in pending:
-                yield pending.pop(rank), decoder.planes(frame, index.picture, interleaved)
-        if pending:
-            raise CodecError("the codec gave no picture")
+        if decoder.reports_damage:
+            yield from _wanted(index, decoder, packets, pending, interleaved)
+            return
+        packets = list(packets)
+        if vet and not video.vetted[numbers].all():
+            with decoders.borrow(index, "pyav") as second:
+                deque(second.decode(packets), maxlen=0)
+            video.vetted[numbers] = True
+        try:
+            yield from _wanted(index, decoder, packets, pending, interleaved)
+        except CodecError:
+            with decoders.borrow(index, "pyav") as second:
+                yield from _wanted(index, second, packets, pending, interleaved)
     except PacketChanged:
         raise VideoChangedError(
             f"{video.name}: the bytes of {_frames(index, run)} have changed since the file was "

@@ -23,7 +23,7 @@ def nearest_frames(shown: Floats, times: Floats, tolerance: float | None, name: 
     # A time halfway between two frames goes to the even one, whatever its rounding error.
     frames = np.rint(np.round(np.interp(times, shown, np.arange(len(shown))), 4)).astype(np.int64)
     if tolerance is None:
-        period = shown[-1] / (len(shown) - 1) if shown[-1] else 1 / 30
+        period = np.median(np.diff(shown)) if shown[-1] else 1 / 30
         slack = _SLACK_FRAMES * period + 1e-6
         wrong = (times < -slack) | (times > shown[-1] + slack)
     else:

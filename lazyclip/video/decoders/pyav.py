@@ -78,8 +78,8 @@ def plane_rows(plane: Any) -> NDArray[np.uint8]:
     return rows[::-1] if plane.line_size < 0 else rows
 
 
-def _without_chroma_siting(frame: av.VideoFrame) -> av.VideoFrame:
-    """torchcodec ignores where chroma samples sit. A copy does too, so the backends agree."""
+def _plain_copy(frame: av.VideoFrame) -> av.VideoFrame:
+    """Drop the chroma siting and interlacing tags. torchcodec ignores them; so must we."""
     copy = av.VideoFrame(frame.width, frame.height, frame.format.name)
     copy.colorspace, copy.color_range = frame.colorspace, frame.color_range
     for source, target in zip(frame.planes, copy.planes, strict=True):
@@ -137,7 +137,10 @@ class PyAVDecoder:
         if picture.channels == 1:
             samples = _view(frame.planes[0], picture.dtype)
             return (samples.byteswap() if name.endswith("be") else samples)[None]
-        shortcut = name == "gbrp" or _planar_shortcut_is_exact(name, frame.width, frame.height)
+        shortcut = name == "gbrp" or (
+            _planar_shortcut_is_exact(name, frame.width, frame.height)
+            and not frame.interlaced_frame
+        )
         if shortcut and not interleaved:
             green, blue, red = (frame if name == "gbrp" else self._convert(frame, "gbrp")).planes
             step = red.line_size
@@ -148,5 +151,5 @@ class PyAVDecoder:
                 return np.ndarray(shape, np.uint8, joined, 0, (len(joined) // 3, step, 1))
             return _view(red), _view(green), _view(blue)
         if not shortcut and name.startswith(("yuv", "nv", "p0")):
-            frame = _without_chroma_siting(frame)
+            frame = _plain_copy(frame)
         return self._convert(frame, "rgb24").to_ndarray().transpose(2, 0, 1)

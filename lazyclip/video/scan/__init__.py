@@ -16,6 +16,7 @@ from lazyclip.video import limits
 from lazyclip.video.decoders.base import CodecError
 from lazyclip.video.demux import open_container
 from lazyclip.video.index import DAMAGED, KEY, Codec, Index
+from lazyclip.video.runs import preamble_at
 from lazyclip.video.scan import containers, order, streams, trial
 from lazyclip.video.scan.bitstream import inspector_for
 from lazyclip.video.scan.table import HIDDEN, NO_TIME, Numbered, Table, read_table, replay
@@ -64,9 +65,11 @@ def _scan(source: Source, size: int, container: InputContainer, stream: VideoStr
     if not len(shown):
         raise CodecError("it shows no frame")
     time_base = stream.time_base or Fraction(1, 90_000)
-    rate = stream.average_rate or stream.guessed_rate
+    # A raw stream's average rate is FFmpeg's default, not the one in its headers.
+    rate = (stream.average_rate if table.dts.max() > NO_TIME else None) or stream.guessed_rate
+    depth = max(codec.reorder_depth, order.reorder_depth(found.ranks))
     ticks = order.ticks(table, shown, max(1, math.floor(1 / ((rate or 25) * time_base) + 0.5)))
-    count = order.before_first_hole(table, shown, ticks) if truncated else len(shown)
+    count = order.before_first_hole(table, shown, ticks, depth) if truncated else len(shown)
     entry_packets, entry_frames = order.entries(found, found.ranks[shown[:count]])
 
     first_frame = next((frame for _, frame in trial.play(codec, packets()) if frame), None)
@@ -74,7 +77,7 @@ def _scan(source: Source, size: int, container: InputContainer, stream: VideoStr
         raise CodecError("none of its frames decodes")
     seek_ticks = np.where(table.dts == NO_TIME, table.pts, table.dts)
     return Index(
-        codec._replace(reorder_depth=max(codec.reorder_depth, order.reorder_depth(found.ranks))),
+        codec._replace(reorder_depth=depth),
         streams.picture_of(first_frame, stream, next(packets())),
         Fraction(time_base),
         offsets=table.offsets,
@@ -123,9 +126,9 @@ def _trim(
         if name == "mpegts":
             cut, partial = containers.transport_stream_ending(source, size, stream.id)
         start = int(np.flatnonzero(table.flags & KEY).max(initial=0))
-        played = trial.play(codec, packets(0 if table.preambles else start))
-        failed = {number for number, frame in played if frame is None or frame.is_corrupt}
-        partial = partial or len(table) - 1 in failed
+        group = list(packets(start))
+        group[0] = group[0]._replace(preamble=preamble_at(table.preambles, start))
+        partial = partial or trial.ends_midway(codec, group)
     if partial:
         table.drop_last()
     return bool(cut or partial or table.stopped_early)

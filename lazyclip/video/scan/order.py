@@ -28,9 +28,12 @@ def ranks_of(output: Ints, count: int) -> Ints:
 
 
 def with_leading(flags: Ints, ranks: Ints) -> Ints:
-    """Flag the packets that are shown before the keyframe they follow."""
+    """Flag the packets that are shown before the keyframe they follow.
+
+    Those of the first group stay unflagged, so that it is fed just as a player feeds it.
+    """
     own_key = np.maximum.accumulate(np.where(flags & KEY, np.arange(len(flags)), 0))
-    return flags | LEADING * ((ranks >= 0) & (ranks < ranks[own_key]))
+    return flags | LEADING * ((ranks >= 0) & (ranks < ranks[own_key]) & (own_key > 0))
 
 
 def from_timestamps(table: Table, may_reorder: bool) -> Order | None:
@@ -100,17 +103,19 @@ def ticks(table: Table, packets: Ints, period: int) -> Ints:
     return np.concatenate([[0], np.cumsum(np.where(keep, steps, usual))])
 
 
-def before_first_hole(table: Table, packets: Ints, times: Ints) -> int:
+def before_first_hole(table: Table, packets: Ints, times: Ints, depth: int) -> int:
     """How many frames of a cut-off stream keep the number they had in the whole one.
 
     The cut may have taken B-frames that belong between the last frames that are left.
     """
     steps = np.diff(times)
-    if len(steps) < 2 or not ((table.flags & BIDIRECTIONAL).any() or (np.diff(packets) < 0).any()):
+    if len(steps) < 2 or not depth:
         return len(packets)
-    # Frames up to the one that was decoded last are complete; a hole can only follow it.
-    last_decoded = int(np.argmax(packets))
-    start = max(0, min(last_decoded, len(steps)) - _DEEPEST_REORDER // 4)
+    # A lost frame can be shown before at most `depth` of the frames decoded ahead of it.
+    start = max(0, len(steps) - depth)
+    if (table.pts[packets] == NO_TIME).any() or (np.diff(table.pts[packets]) < 0).any():
+        # With no true times to show a hole, any of those frames may be out of place.
+        return start + 1 if (np.diff(packets) < 0).any() else len(packets)
     holes = np.flatnonzero(steps[start:] > 1.5 * np.median(steps))
     return start + int(holes[0]) + 1 if len(holes) else len(packets)
 

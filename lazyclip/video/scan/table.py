@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,6 +21,7 @@ from lazyclip.video.scan.bitstream import Inspector
 from lazyclip.video.source import Source
 
 HIDDEN = 1 << 11  # Decoded but not shown, by an edit list.
+_SUSPECT = 1 << 12  # The demuxer saw something amiss.
 NO_TIME = np.iinfo(np.int64).min
 
 # How far after the position that a demuxer reports the packet's bytes may start.
@@ -54,10 +56,12 @@ def _from_first_keyframe(
     container: InputContainer, stream: int, keyed: bool
 ) -> Iterator[av.Packet]:
     started = not keyed
-    for packet in container.demux(container.streams[stream]):
-        started = started or packet.is_keyframe
-        if started and packet.size:
-            yield packet
+    packets = container.demux(container.streams[stream])
+    with suppress(IndexError):  # PyAV trips at the very end if a stream appeared midway.
+        for packet in packets:
+            started = started or packet.is_keyframe
+            if started and packet.size:
+                yield packet
 
 
 def _locate(file: BinaryIO, position: int | None, data: bytes) -> int:
@@ -90,7 +94,7 @@ def read_table(
                 if number >= most:
                     limits.FRAMES.check(number + 1, source.name)
                 data, key, position = bytes(packet), packet.is_keyframe, packet.pos
-                flags = KEY * key | HIDDEN * packet.is_discard | DAMAGED * packet.is_corrupt
+                flags = KEY * key | HIDDEN * packet.is_discard | _SUSPECT * packet.is_corrupt
                 state = preamble
                 if inspector is not None:
                     # The first packet of a run needs only what came before it.
@@ -121,6 +125,12 @@ def read_table(
                 raise
             stopped_early = True
     offsets, sizes, checksums, flag, pts_, dts_ = np.array(rows, np.int64).reshape(-1, 6).T.copy()
+    for suspect in np.flatnonzero(flag & _SUSPECT):
+        # Joining transport streams upsets a counter, and the blame falls just before the keyframe.
+        if not (
+            container.format.name == "mpegts" and (flag[suspect + 1 : suspect + 3] & KEY).any()
+        ):
+            flag[suspect : suspect + (1 if contiguous else 2)] |= DAMAGED
     return Table(offsets, sizes, checksums, flag, pts_, dts_, contiguous, preambles, stopped_early)
 
 

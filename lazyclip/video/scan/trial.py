@@ -46,6 +46,28 @@ def _checksum(frame: av.VideoFrame) -> int:
     return checksum
 
 
+def ends_midway(codec: Codec, packets: list[Numbered]) -> bool:
+    """Whether the last of `packets` is incomplete."""
+    last = packets[-1]
+
+    def picture(data: memoryview) -> int | None:
+        for number, frame in play(codec, [*packets[:-1], last._replace(data=data)]):
+            if number == last.number:
+                return None if frame is None or frame.is_corrupt else _checksum(frame)
+        return 0
+
+    as_it_is = picture(last.data)
+    if (
+        as_it_is is None
+        or codec.name not in ("h264", "hevc")
+        or b"\0\0\1" not in bytes(last.data[:4])
+    ):
+        return as_it_is is None
+    # These decoders may read past the end without complaint. Then what follows changes the picture.
+    extended = picture(memoryview(bytes(last.data) + b"\xa5" * 16 + bytes(64))[:-64])
+    return extended != as_it_is and extended is not None
+
+
 def by_decoding(codec: Codec, table: Table, replay: Callable[[], Iterator[Numbered]]) -> Order:
     flags = table.flags & ~(SILENT | DISPOSABLE)
     flags[0] |= KEY
@@ -64,6 +86,7 @@ def by_decoding(codec: Codec, table: Table, replay: Callable[[], Iterator[Number
     first_shown = next(iter(checksums))
     early = (table.pts != NO_TIME) & (table.pts < table.pts[0]) & (np.cumsum(flags & KEY) == 1)
     orphans = {n for n in np.flatnonzero(early).tolist() if n not in checksums}
+    never_feed = list(orphans.intersection(failed))
     failed = [n for n in failed if n not in orphans and (n >= first_shown or n in checksums)]
     output = list(checksums)
     for lost in sorted(set(failed) - set(checksums)):
@@ -72,8 +95,7 @@ def by_decoding(codec: Codec, table: Table, replay: Callable[[], Iterator[Number
         output.insert(place, lost)
     ranks = ranks_of(np.array(output), len(table))
     flags = with_leading(flags, ranks) | SILENT * (ranks < 0)
-    flags[np.cumsum(flags & KEY) == 1] &= ~LEADING
-    flags[list(orphans)] |= LEADING
+    flags[never_feed] |= LEADING
     spread_damage(flags, failed)
 
     starts = {0: 0}

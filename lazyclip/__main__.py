@@ -1,0 +1,5 @@
+import sys
+
+from lazyclip.cli import main
+
+sys.exit(main())

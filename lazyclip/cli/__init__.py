@@ -1,0 +1,47 @@
+"""The `lazyclip` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from lazyclip.cli import demo
+from lazyclip.errors import LazyClipError, LazyClipWarning
+
+_COMMANDS = {"demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="lazyclip", description="Video in place of pixels in TorchRL replay buffers."
+    )
+    parser.add_argument("--version", action="version", version=f"lazyclip {version('lazyclip')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        about = module.__doc__ or ""
+        module.add_arguments(
+            commands.add_parser(name, help=about.partition("\n")[0], description=about)
+        )
+    arguments = parser.parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", LazyClipWarning)
+        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+        try:
+            return _COMMANDS[arguments.command].run(arguments)
+        except BrokenPipeError:  # As after `| head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except (LazyClipError, OSError) as error:
+            _say(f"error: {error}")
+            return 1
+        except KeyboardInterrupt:
+            _say("interrupted")
+            return 130
+
+
+def _say(message: str) -> None:
+    print(f"lazyclip: {message}", file=sys.stderr)
