@@ -1,0 +1,236 @@
+"""`AugmentClipTransform`. Pickled buffers name this module, so the class must stay here."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDictBase, is_tensor_collection, unravel_key
+from torchrl.envs.transforms import Transform
+
+from lazyclip._rows import integers
+from lazyclip.errors import LazyClipWarning, UsageError
+from lazyclip.transforms.decode import key_list
+
+_TRAJECTORY_KEYS = (("collector", "traj_ids"), "episode")
+
+# The columns of a clip's draws, each uniform on [0, 1).
+_TOP, _LEFT, _DOWN, _RIGHT, _FLIP = range(5)
+
+
+def _whole(name: str, value: Any, lowest: int) -> int:
+    number = integers(value, name)
+    if number.ndim or number < lowest:
+        raise UsageError(f"{name} must be a whole number of at least {lowest}, got {value!r}.")
+    return int(number)
+
+
+def _next(key: NestedKey) -> NestedKey:
+    return unravel_key(("next", key))
+
+
+class AugmentClipTransform(Transform):
+    """Crops, shifts and flips decoded frames at random, with one draw for each clip.
+
+    A clip is one entry along the first batch dimension: all of its window, its time steps, its
+    keys and its next frames. For a `SliceSampler`'s flat batches, pass `slice_len`.
+
+    Args:
+        in_keys: Where the `[..., C, H, W]` frames are. `("next", key)` is included if present.
+        out_keys: Where the results go. By default, in place of the frames.
+        crop: `(height, width)`, or one number for a square, to cut out of each frame.
+        shift: Move by up to this many pixels each way, repeating the frame's edge.
+        flip: The chance of mirroring left to right. True means 0.5.
+        slice_len: How many consecutive entries make one clip.
+        train: If false, take the centre crop and do nothing else.
+        seed: For draws of its own. By default they follow `torch.manual_seed`.
+    """
+
+    def __init__(
+        self,
+        *,
+        in_keys: Sequence[NestedKey],
+        out_keys: Sequence[NestedKey] | None = None,
+        crop: int | Sequence[int] | None = None,
+        shift: int = 0,
+        flip: float = 0.0,
+        slice_len: int | None = None,
+        train: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        in_keys = key_list(in_keys)
+        out_keys = list(in_keys) if out_keys is None else key_list(out_keys)
+        if len(in_keys) != len(out_keys):
+            raise UsageError(f"There are {len(in_keys)} in_keys but {len(out_keys)} out_keys.")
+        super().__init__(in_keys=in_keys, out_keys=out_keys)
+        self.crop = None
+        if crop is not None:
+            sides = integers(crop, "crop")
+            if sides.shape not in ((), (2,)) or sides.min() < 1:
+                raise UsageError(f"crop must be (height, width), both above 0; got {crop!r}.")
+            self.crop = tuple(np.broadcast_to(sides, 2).tolist())
+        self.shift = _whole("shift", shift, 0)
+        self.flip = 0.5 if flip is True else float(flip)
+        if not 0 <= self.flip <= 1:
+            raise UsageError(f"flip is a chance between 0 and 1, got {flip}.")
+        self.slice_len = None if slice_len is None else _whole("slice_len", slice_len, 1)
+        # Not nn.Module's `training`: a replay buffer calls eval() on its transforms.
+        self._random = bool(train)
+        self._generator = None
+        if seed is not None:
+            self._generator = torch.Generator().manual_seed(_whole("seed", seed, 0))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"generator": None if self._generator is None else self._generator.get_state()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if state["generator"] is not None:
+            self._generator = torch.Generator().set_state(state["generator"].cpu())
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not is_tensor_collection(tensordict):
+            raise TypeError(
+                f"AugmentClipTransform takes a tensordict, got {type(tensordict).__name__}. Its "
+                "batch size says where one clip ends and the next begins."
+            )
+        draws = self._draw(self._count_clips(tensordict))
+        results = {}
+        pairs = dict(zip(self.in_keys, self.out_keys, strict=True))
+        for key, out_key in ({_next(k): _next(out) for k, out in pairs.items()} | pairs).items():
+            frames = tensordict.get(key, None)
+            if frames is not None:
+                _check_frames(frames, key, tensordict.ndim)
+                results[out_key] = self._augment(frames, draws, key)
+            elif key in pairs and not self.missing_tolerance:
+                raise KeyError(
+                    f"{key!r} is not in the data, whose keys are {list(tensordict.keys())}."
+                )
+        for key, frames in results.items():
+            tensordict.set(key, frames)
+        return tensordict
+
+    def _count_clips(self, data: TensorDictBase) -> int:
+        if not data.ndim:
+            return 1
+        rows = data.shape[0]
+        if self.slice_len is None:
+            if data.names[0] == "time":
+                return 1
+            if self._random and data.ndim == 1:
+                _warn_of_slices(data)
+            return rows
+        if data.ndim > 1 and data.shape[1] == self.slice_len:  # The sampler has split them.
+            return rows
+        if rows % self.slice_len:
+            raise UsageError(
+                f"A batch of {rows} does not split into slices of slice_len={self.slice_len}. If "
+                'their lengths vary, give the SliceSampler output_layout="batch_time".'
+            )
+        return rows // self.slice_len
+
+    def _draw(self, clips: int) -> np.ndarray:
+        if not self._random:
+            return np.tile([0.5, 0.5, 0.5, 0.5, 1.0], (clips, 1))
+        entropy = [int(torch.randint(2**62, (), generator=self._generator, device="cpu"))]
+        if worker := torch.utils.data.get_worker_info():
+            # Every worker, in every epoch, starts from a copy of the same generator.
+            entropy.append(worker.seed)
+        return np.random.default_rng(entropy).random((clips, 5))
+
+    def _augment(self, frames: torch.Tensor, draws: np.ndarray, key: NestedKey) -> torch.Tensor:
+        full = np.array(frames.shape[-2:])
+        size = tuple(self.crop or full.tolist())
+        if (full < size).any():
+            raise UsageError(
+                f"crop={size} is larger than the {full[0]}x{full[1]} frames at {key!r}. Frames "
+                "must be [..., C, H, W]; to enlarge them, decode with size=."
+            )
+        result = frames.new_empty((*frames.shape[:-2], *size))
+        if not result.numel():
+            return result
+        corners = (draws[:, [_TOP, _LEFT]] * (full - size + 1)).astype(int)
+        corners += (draws[:, [_DOWN, _RIGHT]] * (2 * self.shift + 1)).astype(int) - self.shift
+        # Few operations take uint16, and moving samples about doesn't depend on their sign.
+        source, target = (
+            (t.view(torch.int16) if t.dtype == torch.uint16 else t).reshape(
+                len(draws), -1, *t.shape[-2:]
+            )
+            for t in (frames, result)
+        )
+        flips = (draws[:, _FLIP] < self.flip).tolist()
+        for clip, (top, left) in enumerate(corners.tolist()):
+            _cut(source[clip], target[clip], top, left)
+            if flips[clip]:
+                target[clip] = target[clip].flip(-1)
+        return result
+
+    def _call(self, next_tensordict: TensorDictBase) -> NoReturn:
+        raise UsageError(
+            "AugmentClipTransform needs whole clips, and an environment gives one step at a time. "
+            "Append it to the replay buffer, or call it on a rollout."
+        )
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> NoReturn:
+        self._call(tensordict_reset)
+
+
+def _check_frames(frames: Any, key: NestedKey, batch_dims: int) -> None:
+    if not isinstance(frames, torch.Tensor):
+        raise TypeError(
+            f"AugmentClipTransform expected frames at {key!r}, got {type(frames).__name__}. "
+            "Decode that key first, with DecodeVideoTransform."
+        )
+    shape = frames.shape[batch_dims:]
+    if len(shape) < 2 or (len(shape) > 2 and shape[-1] == 3 and shape[-3] > 4):
+        raise UsageError(
+            f"The frames at {key!r} are {list(frames.shape)}, but must be [..., C, H, W]. If their "
+            "channels come last, call movedim(-1, -3)."
+        )
+
+
+def _cut(source: torch.Tensor, target: torch.Tensor, top: int, left: int) -> None:
+    """Fill `target` from `source`, starting at a corner that may lie outside it."""
+    (rows, to_rows), (columns, to_columns) = (
+        _overlap(start, have, want)
+        for start, have, want in zip((top, left), source.shape[1:], target.shape[1:], strict=True)
+    )
+    inside = source[:, rows, columns]
+    band = target[:, to_rows]
+    band[:, :, to_columns] = inside
+    if to_columns.start:
+        band[:, :, : to_columns.start] = inside[:, :, :1]
+    if to_columns.stop < target.shape[2]:
+        band[:, :, to_columns.stop :] = inside[:, :, -1:]
+    if to_rows.start:
+        target[:, : to_rows.start] = band[:, :1]
+    if to_rows.stop < target.shape[1]:
+        target[:, to_rows.stop :] = band[:, -1:]
+
+
+def _overlap(start: int, have: int, want: int) -> tuple[slice, slice]:
+    """Where `want` places from `start` meet `have` places from 0: among the latter, the former."""
+    start = min(max(start, 1 - want), have - 1)  # Any further out, it is all edge just the same.
+    first, stop = max(start, 0), min(start + want, have)
+    return slice(first, stop), slice(first - start, stop - start)
+
+
+def _warn_of_slices(data: TensorDictBase) -> None:
+    """A sampler marks its slices only after the transforms have run, so look for their pattern."""
+    for key in _TRAJECTORY_KEYS:
+        ids = data.get(key, None)
+        if isinstance(ids, torch.Tensor) and ids.numel() == len(data) >= 24:
+            changes = (np.flatnonzero(np.diff(ids.numpy(force=True).ravel())) + 1).tolist()
+            period = math.gcd(len(data), *changes)
+            if period > 1 and len(changes) > 1:
+                warnings.warn(
+                    f"This batch looks like slices of {period} steps, but each step gets its own "
+                    "crop, shift and flip. Pass AugmentClipTransform the sampler's slice_len, or "
+                    "slice_len=1 if the steps are independent.",
+                    LazyClipWarning,
+                    stacklevel=2,
+                )
+            return
