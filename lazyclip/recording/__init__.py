@@ -1,3 +1,10 @@
 """Live pixels, stored as video."""
 
-__all__: list[str] = []
+from lazyclip.recording.footage import Recording
+from lazyclip.recording.transform import RecordVideoTransform
+from lazyclip.video import catalog
+from lazyclip.video.address import RECORDING
+
+catalog.register_kind(RECORDING, Recording)
+
+__all__ = ["RecordVideoTransform"]

@@ -1,0 +1,155 @@
+"""Appends one track's frames to its segment files, in two steps so that a failure leaves no trace.
+
+`stage` does all that can run out of space: it appends the packets, and zeros where their index
+entries will go. Readers see nothing until `commit` fills those in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lazyclip.recording import index_file, matroska
+from lazyclip.recording.encoder import Coding, Encoder
+from lazyclip.recording.track import INDEX, VIDEO, Track
+from lazyclip.video.index import Codec, Picture
+
+
+def _write(path: str, offset: int, data: bytes | bytearray, flags: int = 0) -> None:
+    # No descriptor is kept: there can be hundreds of tracks, and forks would inherit them all.
+    descriptor = os.open(path, os.O_WRONLY | flags, 0o666)
+    try:
+        rest = memoryview(data)
+        while rest:
+            count = os.pwrite(descriptor, rest, offset)
+            rest, offset = rest[count:], offset + count
+    finally:
+        os.close(descriptor)
+
+
+@dataclass
+class _Files:
+    """One segment, as far as it is committed."""
+
+    path: str
+    codec: Codec
+    frames: int = 0
+    video_bytes: int = 0
+    index_bytes: int = 0
+    created: list[str] = field(default_factory=list)
+    seek_points: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass
+class _Staged:
+    files: _Files
+    frames: int = 0
+    video_bytes: int = 0
+    entries_at: int = 0
+    entries: bytes = b""
+    seek_points: list[tuple[int, int]] = field(default_factory=list)
+
+
+class TrackWriter:
+    def __init__(self, track: Track, picture: Picture, coding: Coding) -> None:
+        self.track, self.address = track, track.address()
+        self.length = 0
+        self._picture, self._coding = picture, coding
+        self._encoder: Encoder | None = None
+        self._open: _Files | None = None
+        self._staged: list[_Staged] = []
+
+    def stage(self, frames: Sequence[np.ndarray], episode_starts: set[int]) -> None:
+        """Write `[C, H, W]` frames. `episode_starts` holds frame numbers within the track."""
+        done, full = 0, self.track.segment_frames
+        while done < len(frames):
+            number, first = divmod(self.length + done, full)
+            if self._encoder is None or not first:
+                self._encoder = Encoder(self._coding, self._picture)
+            files = self._open if first else None
+            files = files or _Files(self.track.path(number), self._encoder.codec)
+            packets, keys = zip(
+                *map(self._encoder.encode, frames[done : done + full - first]), strict=True
+            )
+            flags = [
+                key * index_file.KEYFRAME | (frame in episode_starts) * index_file.EPISODE_START
+                for frame, key in enumerate(keys, self.length + done)
+            ]
+            self._append(files, packets, keys, flags)
+            done += len(packets)
+
+    def _append(
+        self, files: _Files, packets: Sequence[bytes], keys: Sequence[bool], flags: list[int]
+    ) -> None:
+        staged = _Staged(files, files.frames + len(packets))
+        self._staged.append(staged)
+        video_head = index_head = b""
+        if not files.frames:
+            uid = index_file.signature(files.path)
+            video_head = matroska.header(files.codec, self.track.fps, uid)
+            index_head = index_file.pack_header(files.path, files.codec, self._picture)
+        at = files.video_bytes + len(video_head)
+        data, offsets, staged.seek_points = matroska.clusters(
+            at, files.frames, packets, keys, self.track.fps
+        )
+        staged.video_bytes = at + len(data)
+        staged.entries_at = files.index_bytes + len(index_head)
+        staged.entries = index_file.pack_entries(files.frames, offsets, packets, flags)
+        # The index first: it is what lets pruning find a segment that a crash cut short.
+        for name, offset, content in (
+            (files.path + INDEX, files.index_bytes, index_head + bytes(len(staged.entries))),
+            (files.path + VIDEO, files.video_bytes, video_head + data),
+        ):
+            if not files.frames:
+                _write(name, 0, b"", os.O_CREAT | os.O_EXCL)
+                files.created.append(name)
+            _write(name, offset, content)
+
+    def abort(self) -> None:
+        """Take back what was staged. The next frame will be a keyframe."""
+        self._encoder = None
+        staged, self._staged = self._staged, []
+        for files in (item.files for item in staged):
+            with contextlib.suppress(OSError):
+                if files.frames:
+                    os.truncate(files.path + VIDEO, files.video_bytes)
+                    os.truncate(files.path + INDEX, files.index_bytes)
+                else:
+                    for name in reversed(files.created):
+                        os.unlink(name)
+
+    def commit(self) -> None:
+        staged, self._staged = self._staged, []
+        for item in staged:
+            files = self._open = item.files
+            _write(files.path + INDEX, item.entries_at, item.entries)
+            self.length += item.frames - files.frames
+            files.frames, files.video_bytes = item.frames, item.video_bytes
+            files.index_bytes = item.entries_at + len(item.entries)
+            files.seek_points += item.seek_points
+            if files.frames == self.track.segment_frames:
+                self.finish()
+
+    def finish(self) -> None:
+        """Give the open segment a duration and a seek table. It plays without them, too."""
+        files, self._open, self._encoder = self._open, None, None
+        if files is None or not files.frames:
+            return
+        video, at, fps = files.path + VIDEO, files.video_bytes, self.track.fps
+        cues = matroska.cues(files.seek_points, fps)
+        uid = index_file.signature(files.path)
+        head = matroska.header(
+            files.codec, fps, uid, frames=files.frames, cues_at=at, size=at + len(cues)
+        )
+        try:
+            _write(video, at, cues)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.truncate(video, at)
+        else:
+            with contextlib.suppress(OSError):
+                _write(video, 0, head)

@@ -1,0 +1,160 @@
+"""One recorder's part in a folder, within one process, and what becomes of it on `fork`."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import weakref
+from collections.abc import Iterable
+from multiprocessing.util import Finalize
+from typing import Any
+
+from lazyclip.errors import UsageError, VideoAccessError
+from lazyclip.recording import census, holds
+from lazyclip.recording.pruning import Pruner
+from lazyclip.recording.steps import Steps
+from lazyclip.recording.track import FAMILY_DIGITS, Segment, list_segments
+from lazyclip.recording.writer import Settings, Writer, Written
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+class Session:
+    def __init__(
+        self, settings: Settings, run: str, inherited: Iterable[str], decodes: bool
+    ) -> None:
+        self.settings, self.decodes = settings, decodes
+        self.runs = {run, *inherited}
+        self.containers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._begin(run)
+        self._announce()
+        _sessions.add(self)
+
+    def _begin(self, run: str) -> None:
+        self.holder = holds.Holder(self.settings.folder, run)
+        self.holder.lease = self.holder.lease._replace(in_buffer=bool(self.containers))
+        self.writer = Writer(self.settings, self.holder)
+        self.pruner = Pruner()
+        # Per track of a copy that sends its rows here: the segment that they have reached.
+        self.delivered: dict[str, int] = {}
+        self._lent: set[str] = set()
+        self._finalizer: Finalize | None = None
+
+    def _announce(self, **changes: Any) -> None:
+        # A folder that can't be written to can still be sampled, and no one here can prune it.
+        with contextlib.suppress(OSError):
+            self.holder.update(**changes)
+
+    def joined(self, container: Any) -> None:
+        self.containers.add(container)
+        self._announce(in_buffer=True)
+
+    def check_buffers(self, buffers: Iterable[Any]) -> None:
+        """Refuse to prune for one buffer what another buffer's rows point at."""
+        known = {id(part) for buffer in buffers for part in buffer.transform.modules()}
+        if any(id(container) not in known for container in self.containers):
+            raise UsageError(
+                f"The recorder for {self.settings.folder} is also in a buffer or a Compose that "
+                "prune_with() was not given, whose rows pruning would lose. Call prune_with() on "
+                "each of its buffers, or give each buffer its own recorder."
+            )
+
+    def write(self, steps: Steps) -> Written:
+        if self._finalizer is None:
+            # Unlike `atexit`, this also runs when a forked worker ends.
+            self._finalizer = Finalize(self, self.writer.close, exitpriority=0)
+        try:
+            return self.writer.write(steps)
+        except VideoAccessError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self.pruner.prune(self):
+                raise
+        return self.writer.write(steps)
+
+    def receive(self, references: Any) -> None:
+        """Take note of references that were recorded elsewhere, on their way to the storage."""
+        run, arrived = self.holder.run, census.segments_of(references, self.settings.reach)
+        reached: dict[str, int] = {}
+        for segment, track in arrived.items():
+            if track.run == run or track.folder != self.settings.folder:
+                continue
+            if track.run[:FAMILY_DIGITS] == run[:FAMILY_DIGITS]:
+                reached[track.id] = min(segment.number, reached.get(track.id, segment.number))
+            elif track.run not in self.runs | self._lent:
+                holds.mark_lent(self.settings.folder, track.run)
+                self._lent.add(track.run)
+        self.writer.rows_under_way(arrived)
+        self.keep(s for s, track in arrived.items() if track.run != run)
+        self.delivered |= reached
+
+    def keep(self, segments: Iterable[Segment]) -> None:
+        """Keep other recorders from pruning these, for as long as this one lives or needs them."""
+        self._announce(segments=self.holder.lease.segments.union(segments))
+
+    def keep_only(self, segments: frozenset[Segment]) -> None:
+        self._announce(segments=segments)
+
+    def _in_use(self) -> frozenset[Segment]:
+        """All that the buffer's rows may point at, now or a moment ago."""
+        return frozenset(list_segments(self.settings.folder).keys() - self.pruner.unneeded)
+
+    def checkpoint(self) -> dict[str, Any]:
+        segments = self._in_use()
+        if self.pruner.unneeded:
+            segments |= self.pruner.needed(self) & self.pruner.unneeded
+        folder = self.settings.folder
+        try:
+            holds.add_checkpoint(folder, self.holder.run, segments)
+        except OSError as error:
+            if error.errno != errno.EROFS and os.access(folder, os.W_OK):
+                raise VideoAccessError(
+                    f"Noting a checkpoint in {folder} failed: {error.strerror}. Pruning could "
+                    "delete its frames. Free some space, and save it again."
+                ) from error
+        return {"runs": sorted(self.runs), "segments": [list(s) for s in sorted(segments)]}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.runs.update(state["runs"])
+        self.keep(Segment(*pair) for pair in state["segments"])
+        self.pruner.rows_replaced()
+
+    def snapshot(self) -> holds.Holder | None:
+        """A lease for a forked process, whose copy of a private storage will not change."""
+        buffers = list(self.pruner.buffers)
+        if not self.containers or (buffers and all(map(census.is_shared, buffers))):
+            return None
+        if not (segments := self._in_use()):
+            return None
+        holder = holds.Holder(self.settings.folder, self.holder.run)
+        holder.update(segments=segments)
+        return holder
+
+    def forked(self) -> None:
+        # The parent's encoders are kept but never used, and its lease must end with it.
+        _inherited.append(self.writer)
+        if self.holder.release is not None:
+            self.holder.release()
+        self._begin(self.holder.run)
+
+
+_snapshots: list[holds.Holder | None] = []
+_inherited: list[object] = []
+
+
+def _before_fork() -> None:
+    for session in list(_sessions):
+        with contextlib.suppress(OSError):
+            _snapshots.append(session.snapshot())
+
+
+def _in_child() -> None:
+    _inherited.extend(_snapshots)
+    _snapshots.clear()
+    for session in list(_sessions):
+        session.forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_snapshots.clear, after_in_child=_in_child
+    )

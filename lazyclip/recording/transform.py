@@ -1,0 +1,336 @@
+"""`RecordVideoTransform`. Pickled buffers name this module, so the class must stay here."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, lazy_stack
+from torchrl.data import ReplayBuffer
+from torchrl.envs.transforms import MultiStepTransform, Transform
+
+from lazyclip._rows import OPEN_END, Rows
+from lazyclip.errors import BackendError, LazyClipWarning, UsageError
+from lazyclip.recording import holds
+from lazyclip.recording.encoder import Coding, whole_number
+from lazyclip.recording.session import Session
+from lazyclip.recording.steps import Steps, next_key
+from lazyclip.recording.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
+from lazyclip.recording.writer import Settings
+from lazyclip.ref import from_fields, holds_references, output_device
+from lazyclip.transforms.decode import key_list, offsets_per_key, pad_key
+from lazyclip.video import paths
+from lazyclip.video.address import RECORDING
+from lazyclip.video.index import Ints
+from lazyclip.video.reader import Reader
+
+# Frames kept on either side of a step, whatever `offsets` is, for other readers' windows.
+_LEAST_REACH = 16
+
+
+class RecordVideoTransform(Transform):
+    """Stores the pixels added to a replay buffer as video, and decodes them on sampling.
+
+    The storage holds one reference per step and camera. `("next", key)` is recorded and restored
+    with each key. A row can be sampled, from any process, as soon as it has been added.
+
+    Args:
+        directory: The local or mounted folder for the videos. It may hold other files.
+        in_keys: Where the frames are: uint8 RGB or gray, or uint16 depth, as `[C, H, W]`,
+            `[H, W, C]` or `[H, W]`. They come back in the same shape and dtype.
+        codec: "h264", "vp9" or "ffv1". Depth always uses FFV1.
+        crf: Makes the coding lossy, except for depth. Lower is better and larger: 1 to 51 for
+            H.264, and to 63 for VP9.
+        keyframe_interval: Longer gives smaller files and slower sampling.
+        fps: The rate at which a player shows the frames.
+        segment_frames: The frames in each file. Pruning deletes whole files.
+        max_streams: The most episodes that can be in progress at once in flat batches.
+        traj_key: Where trajectory ids are. By default `("collector", "traj_ids")`, `"traj_ids"`
+            or `"episode"`, if one is there.
+        decode: If false, samples keep their references, for another recorder to decode.
+        offsets: Frame offsets to stack on sampling, as in `DecodeVideoTransform`.
+        device, dtype, size, num_threads, cache_bytes, backend: As in `DecodeVideoTransform`.
+    """
+
+    def __init__(
+        self,
+        directory: paths.PathLike,
+        *,
+        in_keys: Sequence[NestedKey],
+        codec: str = "h264",
+        crf: int | None = None,
+        keyframe_interval: int = 8,
+        fps: float = 30,
+        segment_frames: int = 1024,
+        max_streams: int = 256,
+        traj_key: NestedKey | None = None,
+        decode: bool = True,
+        offsets: Any = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        size: Sequence[int] | None = None,
+        num_threads: int | None = None,
+        cache_bytes: int = 0,
+        backend: str = "auto",
+    ) -> None:
+        if sys.platform == "win32":
+            raise BackendError("Recording needs POSIX file locks. On Windows, run it under WSL.")
+        listed = list(dict.fromkeys(key_list(in_keys or [])))
+        if not listed:
+            raise UsageError('in_keys must name the frames to record, such as ["pixels"].')
+        per_key = dict(zip(listed, offsets_per_key(offsets, listed), strict=True))
+        keys = [key for key in listed if key not in map(next_key, listed)]
+        super().__init__(in_keys=keys, out_keys=list(keys))
+        self.device, self.dtype = device, dtype
+        self._offsets = [per_key[key] for key in keys]
+        self._traj_key, self._decodes = traj_key, bool(decode)
+        self._reader = Reader(
+            size=size, backend=backend, num_threads=num_threads, cache_bytes=cache_bytes
+        )
+        farthest = max((int(np.abs(o).max()) for o in self._offsets if o is not None), default=0)
+        self._settings = Settings(
+            _local_folder(directory),
+            Coding(codec, crf, keyframe_interval, fps),
+            whole_number("segment_frames", segment_frames, 1),
+            whole_number("max_streams", max_streams, 1),
+            self._reader.num_threads,
+            reach=max(farthest, _LEAST_REACH) + 1,
+        )
+        self._warned: set[str] = set()
+        self._session = Session(self._settings, holds.new_run(), (), self._decodes)
+
+    def prune_with(
+        self,
+        buffer: ReplayBuffer,
+        *,
+        keep_checkpoints: int | None = None,
+        grace_seconds: float | None = None,
+    ) -> None:
+        """From now on, delete segments as `buffer` writes over their rows.
+
+        Pruning runs in this process, as it adds rows or samples them.
+
+        Args:
+            buffer: A buffer that has this transform.
+            keep_checkpoints: How many of the latest checkpoints to keep frames for. By default,
+                all. Each `dumps`, `state_dict` or pickle counts as one.
+            grace_seconds: How long a segment outlasts its last row, for batches that other
+                processes have drawn. By default 30, or 0 if no other process uses the folder.
+        """
+        local = isinstance(buffer, ReplayBuffer) and hasattr(buffer, "_replay_lock")
+        if not local or self not in buffer.transform.modules():
+            raise UsageError(
+                "prune_with() needs the ReplayBuffer that has this very transform, in this "
+                "process. Pass the transform to the buffer first."
+            )
+        if keep_checkpoints is not None:
+            whole_number("keep_checkpoints", keep_checkpoints, 0)
+        if grace_seconds is not None and not grace_seconds >= 0:
+            raise UsageError(f"grace_seconds must be 0 or more, got {grace_seconds!r}.")
+        pruner = self._session.pruner
+        pruner.keep_checkpoints, pruner.grace_seconds = keep_checkpoints, grace_seconds
+        pruner.buffers.add(buffer)
+
+    def prune(self) -> int:
+        """Prune now, without waiting for more rows, and return the bytes freed."""
+        if not self._session.pruner.buffers:
+            raise UsageError("Only the buffer knows what is needed. Call prune_with(buffer) first.")
+        return self._session.pruner.prune(self._session)
+
+    def close(self) -> None:
+        """Finish the open segments. Rows stay readable, and later ones begin new episodes."""
+        self._session.writer.close()
+
+    def _inv_call(self, tensordict: Any) -> Any:
+        if isinstance(tensordict, list) and all(isinstance(t, TensorDictBase) for t in tensordict):
+            return list(self._inv_call(lazy_stack(tensordict)).unbind(0)) if tensordict else []
+        if not isinstance(tensordict, TensorDictBase):
+            raise UsageError(
+                f"RecordVideoTransform records tensordicts, got {type(tensordict).__name__}. "
+                "Convert the data first, as with to_tensordict()."
+            )
+        found = self._entries(tensordict)
+        keys = [key for key, value in found.items() if not holds_references(value)]
+        if not tensordict.batch_size.numel():
+            return None if keys else tensordict
+        steps = Steps(tensordict, keys, self._traj_key) if keys else None
+        self._session.pruner.tick(self._session)
+        if len(keys) < len(found):
+            self._session.receive(found)
+        if steps is None:
+            return tensordict
+        self._check_order()
+        written = self._session.write(steps)
+        if written.jumps:
+            self._warn_of_padding("A step's next frame is not the frame of the step after it")
+        if written.cut_short:
+            self._warn_of_padding("More episodes are in progress than max_streams")
+        stored = tensordict.exclude(*map(next_key, keys)).clone(recurse=False)
+        for key, fields in written.references.items():
+            if isinstance(stored, LazyStackedTensorDict):
+                stored.del_(key)
+            stored.set(key, from_fields(fields))
+        return stored
+
+    def _entries(self, data: TensorDictBase) -> dict[NestedKey, Any]:
+        found = {key: data.get(key, None) for key in self.in_keys}
+        missing = [key for key, value in found.items() if value is None]
+        if missing and not self.missing_tolerance:
+            raise KeyError(
+                f"{missing[0]!r} is not in the data, whose keys are {list(data.keys())}."
+            )
+        return {key: value for key, value in found.items() if value is not None}
+
+    def _check_order(self) -> None:
+        for container in self._session.containers:
+            for transform in container.transforms:
+                if transform is self:
+                    break
+                if isinstance(transform, MultiStepTransform):
+                    raise UsageError(
+                        "MultiStepTransform would see the rows after their next frames have been "
+                        "recorded, and could not shift them. Put it after RecordVideoTransform."
+                    )
+
+    def _warn_of_padding(self, cause: str) -> None:
+        if cause not in self._warned and any(offsets is not None for offsets in self._offsets):
+            self._warned.add(cause)
+            warnings.warn(
+                f"{cause}, so an episode in {self._settings.folder} was split. Every frame is "
+                "stored, but offsets= pads at the split as it does at a reset.",
+                LazyClipWarning,
+                stacklevel=2,
+            )
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self._decodes:
+            decoded = self._decode(tensordict)
+            tensordict = tensordict.clone(recurse=False)  # A list storage hands out its own rows.
+            if any(tensordict.device not in (None, tensor.device) for tensor in decoded.values()):
+                tensordict.clear_device_()
+            for key, tensor in decoded.items():
+                if isinstance(tensordict, LazyStackedTensorDict) and key in self.in_keys:
+                    tensordict.del_(key)
+                tensordict.set(key, tensor)
+        self._session.pruner.tick(self._session)
+        return tensordict
+
+    def _decode(self, data: TensorDictBase) -> dict[NestedKey, torch.Tensor]:
+        wanted: dict[torch.device, list[tuple[NestedKey, Rows, int]]] = {}
+        results = {}
+        offsets_of = dict(zip(self.in_keys, self._offsets, strict=True))
+        for key, value in self._entries(data).items():
+            if not holds_references(value):
+                raise TypeError(
+                    f"RecordVideoTransform expected a VideoClipRef at {key!r}, got "
+                    f"{type(value).__name__}. Give the buffer this transform before adding rows, "
+                    "and put it first in a Compose."
+                )
+            rows, offsets = Rows.of(value), offsets_of[key]
+            layout, has_next = _as_recorded(key, rows)
+            device = output_device(self.device, rows, value)
+            if offsets is not None:
+                rows = _bounded(rows, offsets, has_next)
+            for out_key in [key, next_key(key)][: 1 + has_next]:
+                mine = rows if out_key == key else rows._replace(frames=rows.frames + 1)
+                if offsets is not None:
+                    mine, is_pad = mine.window(offsets)
+                    results[pad_key(out_key)] = torch.from_numpy(is_pad).to(device)
+                wanted.setdefault(device, []).append((out_key, mine, layout))
+        for device, group in wanted.items():
+            batches = self._reader.read([rows.request(self.dtype) for _, rows, _ in group], device)
+            for (key, rows, layout), frames in zip(group, batches, strict=True):
+                frames = _laid_out(frames, layout)
+                results[key] = frames.view((*rows.shape, *frames.shape[1:]))
+        return results
+
+    def _call(self, next_tensordict: TensorDictBase) -> NoReturn:
+        raise UsageError(
+            "RecordVideoTransform belongs to a replay buffer, not to an environment. "
+            "Pass it as ReplayBuffer(transform=...)."
+        )
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> NoReturn:
+        self._call(tensordict_reset)
+
+    def set_container(self, container: Any) -> None:
+        super().set_container(container)
+        if hasattr(container, "transforms"):
+            self._session.joined(container)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"version": VERSION, **self._session.checkpoint()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if state["version"] > VERSION:
+            raise UsageError("The checkpoint was written by a newer lazyclip. Upgrade lazyclip.")
+        self._session.restore(state)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def clone(self) -> Self:
+        twin = super().clone()
+        run = holds.new_run(self._session.holder.run)
+        twin._session = Session(self._settings, run, (), self._decodes)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A process being started shares the buffer. Any other pickle is a buffer apart.
+        saved = None if get_spawning_popen() else self.get_extra_state()
+        return super().__getstate__() | {"_session": (self._session.holder.run, saved)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        (run, saved), container = state["_session"], state["_container"]
+        super().__setstate__(state)
+        run = run if saved is None else holds.new_run(run)
+        self._session = Session(self._settings, run, (), self._decodes)
+        if saved is not None:
+            self.set_extra_state(saved)
+        if container is not None:
+            self._session.joined(container)
+
+
+def _local_folder(directory: paths.PathLike) -> str:
+    folder = paths.absolute(directory)
+    if paths.is_url(folder):
+        raise UsageError(
+            "Recording appends to files, which a URL can't. Give a local or mounted folder."
+        )
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise UsageError(f"{folder} is a file. Give a folder for the videos.")
+    return folder
+
+
+def _as_recorded(key: NestedKey, rows: Rows) -> tuple[int, bool]:
+    """The layout of the frames, and whether each has a next. Plain files have none."""
+    tracks = [track_at(a) if a.kind == RECORDING else None for a in rows.addresses]
+    kinds = {(t.layout, t.has_next) if t else (CHANNELS_FIRST, False) for t in tracks}
+    if len(kinds) > 1:
+        raise UsageError(
+            f"The rows at {key!r} differ in channel order, or in having {next_key(key)!r}, so one "
+            "batch can't hold them. Keep them in separate buffers."
+        )
+    return next(iter(kinds), (CHANNELS_FIRST, False))
+
+
+def _bounded(rows: Rows, offsets: Ints, has_next: bool) -> Rows:
+    """Windows that only look back need not find out where an open episode stops."""
+    if offsets.max() > 0 or any(address.kind != RECORDING for address in rows.addresses):
+        return rows.settled()
+    stops = np.where(rows.stops == OPEN_END, rows.frames + 1 + has_next, rows.stops)
+    return rows._replace(stops=stops)
+
+
+def _laid_out(frames: torch.Tensor, layout: int) -> torch.Tensor:
+    if layout == CHANNELS_LAST:
+        return torch.stack(frames.unbind(1), -1) if frames.shape[1] > 1 else frames[:, 0, ..., None]
+    return frames[:, 0] if layout == NO_CHANNELS else frames

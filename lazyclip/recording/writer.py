@@ -1,0 +1,245 @@
+"""Writes batches of steps to lanes: all of a batch, or none of it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tensordict import NestedKey
+
+from lazyclip import _rows
+from lazyclip.errors import UsageError, VideoAccessError
+from lazyclip.recording import lanes
+from lazyclip.recording.encoder import Coding
+from lazyclip.recording.holds import Holder
+from lazyclip.recording.segments import TrackWriter
+from lazyclip.recording.steps import Format, Steps
+from lazyclip.recording.track import Segment, Track, label_of
+from lazyclip.video.threads import no_fork, run_all
+
+# Below this many pixels, a batch is encoded before a second thread would have started.
+_WORTH_THREADS = 1 << 20
+_TRACK_IDS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: str
+    coding: Coding
+    segment_frames: int
+    max_streams: int
+    num_threads: int | None
+    reach: int  # How many frames on either side of a step are kept with it.
+
+
+class Written(NamedTuple):
+    references: dict[NestedKey, dict[str, torch.Tensor]]
+    jumps: bool  # Steps of one trajectory did not follow one another.
+    cut_short: bool  # There were more episodes in progress than lanes.
+
+
+class Writer:
+    """Belongs to one process. Its threads take turns."""
+
+    def __init__(self, settings: Settings, holder: Holder) -> None:
+        self._settings, self._holder = settings, holder
+        self._lock = threading.Lock()
+        self._lanes: dict[int, lanes.Lane] = {}
+        self._tracks: dict[int, list[TrackWriter]] = {}
+        self._numbers, self._track_numbers = itertools.count(), itertools.count()
+        self._formats: list[Format] | None = None
+        # Per thread and track: the first segment of the rows that may not be stored yet.
+        self._unstored: dict[threading.Thread, dict[str, int]] = {}
+
+    def write(self, steps: Steps) -> Written:
+        formats = [camera.format for camera in steps.cameras]
+        stretches, jumps = steps.stretches()
+        with self._lock:
+            if self._formats is not None and self._formats != formats:
+                before, now = ("; ".join(map(str, kinds)) for kinds in (self._formats, formats))
+                raise UsageError(
+                    f"{self._settings.folder} is recording {before}, but this batch has {now}. "
+                    "One sample could not hold both. Convert the data, or give it a buffer and a "
+                    "recorder of its own."
+                )
+            most = self._settings.max_streams
+            plan = lanes.plan(self._lanes, steps, stretches, self._numbers, most)
+            tracks = {
+                lane: self._tracks.get(lane) or self._new_tracks(formats)
+                for lane in dict.fromkeys(placement.lane for placement in plan.placements)
+            }
+            try:
+                self._store(steps, plan, tracks)
+            except OSError as error:
+                raise self._explain(error) from error
+            self._formats = formats
+        return Written(_references(steps, plan, tracks), jumps, plan.cut_short)
+
+    def _new_tracks(self, formats: list[Format]) -> list[TrackWriter]:
+        settings, holder, made = self._settings, self._holder, []
+        for key, picture, layout, has_next in formats:
+            name = f"{holder.id}{next(self._track_numbers) % _TRACK_IDS:06x}"
+            timing = settings.segment_frames, settings.coding.fps
+            track = Track(
+                settings.folder, label_of(key), holder.run, name, *timing, layout, has_next
+            )
+            made.append(TrackWriter(track, picture, settings.coding))
+        return made
+
+    def _store(self, steps: Steps, plan: lanes.Plan, tracks: dict[int, list[TrackWriter]]) -> None:
+        work = _frames_per_track(steps, plan, tracks)
+        self._unstored[threading.current_thread()] = {
+            writer.track.id: self._first_needed(writer) for writer in work
+        }
+        self._hold()
+
+        def stage(writer: TrackWriter) -> None:
+            with no_fork():
+                writer.stage(*work[writer])
+
+        pixels = sum(camera.frames.size for camera in steps.cameras)
+        try:
+            _run_to_the_end(stage, list(work), self._settings, pixels >= _WORTH_THREADS)
+        except BaseException:
+            for writer in work:
+                writer.abort()
+            raise
+        try:
+            for writer in work:
+                writer.commit()
+            self._lanes = plan.lanes
+            self._tracks |= tracks
+        except BaseException:
+            # Readers may have seen some of these frames, so their numbers can't be used again.
+            for lane in tracks:
+                self._lanes.pop(lane, None)
+                self._tracks.pop(lane, None)
+            raise
+
+    def _first_needed(self, writer: TrackWriter) -> int:
+        return max(writer.length - 1 - self._settings.reach, 0) // self._settings.segment_frames
+
+    def _hold(self) -> None:
+        """Keep pruning away from open segments, and from rows on their way to the storage."""
+        writers = itertools.chain.from_iterable(self._tracks.values())
+        held = {writer.track.id: self._first_needed(writer) for writer in writers}
+        self._unstored = {thread: t for thread, t in self._unstored.items() if thread.is_alive()}
+        for unstored in self._unstored.values():
+            held |= {track: min(first, held.get(track, first)) for track, first in unstored.items()}
+        self._holder.update(tracks=held)
+
+    def _explain(self, error: OSError) -> VideoAccessError:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, or call prune_with(buffer)" if full else "Check the folder"
+        explained = VideoAccessError(
+            f"Recording to {self._settings.folder} failed: {error.strerror or error}. No row of "
+            f"this batch was stored, and earlier rows are intact. {remedy}, then add it again."
+        )
+        explained.errno = error.errno
+        return explained
+
+    def rows_under_way(self, segments: Collection[Segment]) -> None:
+        """Hold what rows recorded earlier need, until the calling thread has stored them."""
+        with self._lock, contextlib.suppress(OSError):
+            self._unstored[threading.current_thread()] = dict(sorted(segments, reverse=True))
+            self._hold()
+
+    def rows_stored(self) -> None:
+        """Note that the calling thread has no rows on their way to the storage."""
+        with self._lock, contextlib.suppress(OSError):
+            self._unstored.pop(threading.current_thread(), None)
+            self._hold()
+
+    def close_unused(self, live_tracks: Collection[str]) -> bool:
+        """Close the lanes that no row points into, and say whether there were any."""
+        with self._lock:
+            used = set(live_tracks).union(*self._unstored.values())
+            idle = [n for n, ws in self._tracks.items() if used.isdisjoint(w.track.id for w in ws)]
+            for lane in idle:
+                self._close(lane)
+            with contextlib.suppress(OSError):
+                self._hold()
+        return bool(idle)
+
+    def _close(self, lane: int) -> None:
+        self._lanes.pop(lane, None)
+        for writer in self._tracks.pop(lane):
+            writer.finish()
+
+    def close(self) -> None:
+        with self._lock:
+            for lane in list(self._tracks):
+                self._close(lane)
+
+
+def _run_to_the_end(
+    stage: Callable[[TrackWriter], None], writers: list[TrackWriter], settings: Settings, big: bool
+) -> None:
+    """Like `run_all`, but no thread is still writing when an error or Ctrl-C comes out."""
+    locks = {writer: threading.Lock() for writer in writers}
+
+    def guarded(writer: TrackWriter) -> None:
+        if locks[writer].acquire(blocking=False):
+            try:
+                stage(writer)
+            finally:
+                locks[writer].release()
+
+    if not big or len(writers) == 1:
+        for writer in writers:
+            stage(writer)
+        return
+    try:
+        run_all(guarded, writers, settings.num_threads)
+    finally:
+        for lock in locks.values():
+            lock.acquire()
+
+
+def _frames_per_track(
+    steps: Steps, plan: lanes.Plan, tracks: dict[int, list[TrackWriter]]
+) -> dict[TrackWriter, tuple[list[np.ndarray], set[int]]]:
+    """For each track, the frames to append and the numbers of those that begin an episode."""
+    work: dict[TrackWriter, tuple[list[np.ndarray], set[int]]] = {}
+    for placement in plan.placements:
+        row, start, stop, *_ = placement.stretch
+        for camera, writer in zip(steps.cameras, tracks[placement.lane], strict=True):
+            frames, starts = work.setdefault(writer, ([], set()))
+            episode_start, first, _ = placement.frames(camera.next is not None)
+            starts.add(episode_start)
+            if camera.next is None:
+                frames.extend(camera.frames[row, start:stop])
+                continue
+            if first == episode_start:  # Otherwise it was written as the step before's next.
+                frames.append(camera.frames[row, start])
+            frames.extend(camera.next[row, start:stop])
+    return work
+
+
+def _references(
+    steps: Steps, plan: lanes.Plan, tracks: dict[int, list[TrackWriter]]
+) -> dict[NestedKey, dict[str, torch.Tensor]]:
+    places = {lane: place for place, lane in enumerate(tracks)}
+    found = {}
+    for position, camera in enumerate(steps.cameras):
+        which, frames, starts, stops = columns = np.empty((4, *steps.shape), np.int64)
+        for placement in plan.placements:
+            stretch = placement.stretch
+            mine = stretch.row, slice(stretch.start, stretch.stop)
+            starts[mine], first, stop = placement.frames(camera.next is not None)
+            which[mine], stops[mine] = (
+                places[placement.lane],
+                stop if stretch.ends else _rows.OPEN_END,
+            )
+            frames[mine] = np.arange(first, first + stretch.stop - stretch.start)
+        addresses = [writers[position].address for writers in tracks.values()]
+        which, frames, starts, stops = map(steps.as_given, columns)
+        found[camera.format.key] = _rows.build(addresses, which, frames, starts, stops)
+    return found

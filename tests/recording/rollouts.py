@@ -1,0 +1,65 @@
+"""Batches of steps whose frames show their own number, and checks on what comes back."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from numbered import draw
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+
+from lazyclip import RecordVideoTransform
+
+SIZE = (24, 32)
+NEXT = ("next", "pixels")
+_DRAWN = {}
+
+
+def frames(numbers):
+    """uint8 `[*shape, 3, H, W]`."""
+    numbers = torch.as_tensor(numbers)
+    flat = [n % 4096 for n in numbers.flatten().tolist()]
+    for number in set(flat) - _DRAWN.keys():
+        _DRAWN[number] = draw(number, *SIZE).transpose(2, 0, 1).copy()
+    return torch.from_numpy(np.stack([_DRAWN[n] for n in flat])).view(*numbers.shape, 3, *SIZE)
+
+
+def rollout(lengths, first=0, *, ids=True):
+    """Whole episodes. Their frames count up from `first`, last observations included."""
+    lengths = torch.as_tensor(lengths)
+    episode = torch.arange(len(lengths)).repeat_interleave(lengths)
+    number = first + torch.arange(len(episode)) + episode
+    start = first + (lengths.cumsum(0) - lengths)[episode] + episode
+    last = start + lengths[episode]
+    done = (number + 1 == last)[:, None]
+    steps = TensorDict(
+        {"pixels": frames(number), "number": number, "start": start, "last": last}, [len(number)]
+    )
+    steps["next"] = TensorDict({"pixels": frames(number + 1), "done": done}, [len(number)])
+    if ids:
+        steps["collector", "traj_ids"] = start
+    return steps
+
+
+def buffer(folder, capacity=1000, *, storage=None, kind=ReplayBuffer, prefetch=None, **options):
+    recorder = RecordVideoTransform(folder, **{"in_keys": ["pixels"], **options})
+    storage = LazyTensorStorage(capacity) if storage is None else storage
+    return kind(storage=storage, transform=recorder, batch_size=16, prefetch=prefetch), recorder
+
+
+def check(batch):
+    assert batch.numel()
+    assert torch.equal(batch["pixels"], frames(batch["number"]))
+    assert torch.equal(batch[NEXT], frames(batch["number"] + 1))
+
+
+def check_windows(batch, offsets):
+    for key, shift in (("pixels",), 0), (NEXT, 1):
+        asked = batch["number"][..., None] + shift + torch.tensor(offsets)
+        inside = asked.clamp(batch["start"][..., None], batch["last"][..., None])
+        assert torch.equal(batch[key], frames(inside))
+        assert torch.equal(batch[(*key[:-1], "pixels_is_pad")], asked != inside)
+
+
+def videos(folder):
+    return sorted(Path(folder).glob("*.mkv"))
