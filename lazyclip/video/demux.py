@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,8 +19,8 @@ def open_container(
     options["protocol_whitelist"] = "file" if isinstance(source, LocalFile) else "none"
     with source.open() as file:
         # By name, FFmpeg reads without the GIL. But it expands "%d" in the names of images.
-        by_name = isinstance(source, LocalFile) and "%" not in source.name
-        target = "file:" + os.fspath(source.name) if by_name else file
+        path = source.path if isinstance(source, LocalFile) else None
+        target = f"file:{path}" if path and "%" not in path else file
         with av.open(
             target, "r", container, container_options=options, metadata_errors="ignore"
         ) as opened:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import av
 import numpy as np
@@ -13,6 +13,8 @@ from lazyclip.video.demux import open_container
 from lazyclip.video.footage import Video
 from lazyclip.video.index import pick
 from lazyclip.video.plan import MAX_READ_BYTES, Read
+from lazyclip.video.source import InMemory
+from lazyclip.video.threads import no_fork
 
 # FFmpeg's bit readers may look this far past the end of a packet.
 PADDING = 64
@@ -20,6 +22,8 @@ PADDING = 64
 _SEEKS_BY_BYTE = ("mpegts", "mpeg")
 # How many other packets may pass before a seek counts as having missed.
 _PATIENCE = 2000
+
+_Packets = Generator[av.Packet, None, None]
 
 
 class PacketChanged(Exception):
@@ -49,6 +53,18 @@ class Fetch:
             self._runs_left -= 1
             self._packets = packets if self._runs_left else None
         return _verified(video, numbers, packets)
+
+    def preload(self, last: int) -> dict[int, memoryview] | None:
+        """Fetch ahead of the runs, up to packet `last`. None if that is too much to hold."""
+        if self._read.last - self._read.first <= 1 or not self._too_large():
+            self._packets = _load(self._video, [*range(self._read.first, last + 1)])
+        return self._packets
+
+    @property
+    def nbytes(self) -> int:
+        index, read = self._video.index, self._read
+        span = abs(int(index.offsets[read.last] - index.offsets[read.first]))
+        return span + int(index.sizes[read.last])
 
     def _too_large(self) -> bool:
         offsets = self._video.index.offsets
@@ -103,9 +119,13 @@ def _demux(video: Video, numbers: list[int]) -> dict[int, memoryview]:
     found: dict[tuple[int, int], memoryview] = {}
     # One entry early, because a parser may cut the first packet after a seek differently.
     entry = int(index.entry_packets.searchsorted(numbers[0], "right")) - 2
-    for start in (int(index.entry_packets[entry]), None) if entry >= 0 else (None,):
+    starts = (int(index.entry_packets[entry]), None) if entry >= 0 else (None,)
+    routes = [_packets_from(video, start, numbers[-1] + _PATIENCE) for start in starts]
+    if video.source.remote and index.container in _SEEKS_BY_BYTE:
+        routes.insert(0, _packets_of_excerpt(video, starts[0], numbers[-1]))
+    for route in routes:
         try:
-            for packet in _packets_from(video, start, numbers[-1] + _PATIENCE):
+            for packet in route:
                 mark = (packet.size, zlib.crc32(packet))
                 if mark in missing:
                     missing.remove(mark)
@@ -114,14 +134,27 @@ def _demux(video: Video, numbers: list[int]) -> dict[int, memoryview]:
                         break
         except (av.FFmpegError, IndexError):
             continue
+        finally:
+            route.close()
         if not missing:
             break
     return {n: found[mark] for n, mark in zip(numbers, marks, strict=True) if mark in found}
 
 
-def _packets_from(video: Video, start: int | None, stop: int) -> Iterator[av.Packet]:
+def _packets_of_excerpt(video: Video, start: int | None, last: int) -> _Packets:
+    """Demux one ranged read, which these containers allow, in place of several requests."""
     index = video.index
-    with open_container(video.source) as container:
+    begin = 0 if start is None else int(index.offsets[start])
+    # A packet is known to be over only once the next ones have begun.
+    end = int(index.offsets[last + 3]) if last + 3 < len(index.offsets) else None
+    data = video.source.read(begin, max(0, (end or video.source.stamp().size) - begin))
+    with no_fork(), open_container(InMemory(data), index.container) as container:
+        yield from container.demux()
+
+
+def _packets_from(video: Video, start: int | None, stop: int) -> _Packets:
+    index = video.index
+    with no_fork(), open_container(video.source) as container:
         stream = container.streams[index.stream]
         if start is not None:
             if index.container in _SEEKS_BY_BYTE:

@@ -12,6 +12,7 @@ from urllib.request import url2pathname
 
 from lazyclip.errors import LazyClipWarning, UsageError, VideoNotFoundError
 from lazyclip.video import cache_folder
+from lazyclip.video.remote import urls
 
 PathLike = str | bytes | os.PathLike
 
@@ -29,7 +30,10 @@ def is_url(path: str) -> bool:
 
 
 def absolute(path: PathLike) -> str:
-    """The form of `path` that means the same file from any working directory."""
+    """The form of `path` that means the same file from any working directory.
+
+    A URL loses its secrets, which this process remembers.
+    """
     if not isinstance(path, PathLike):
         raise UsageError(f"Expected the path or URL of a video, got {type(path).__name__}.")
     text = os.fsdecode(path)
@@ -38,7 +42,7 @@ def absolute(path: PathLike) -> str:
     if text.startswith("file://"):
         text = url2pathname(urlsplit(text).path)
     if is_url(text):
-        return text
+        return urls.public(text)
     if text.startswith("~") and not os.path.lexists(text):
         text = os.path.expanduser(text)
     if os.pardir in text.split(os.sep):
@@ -97,11 +101,20 @@ def add_move(old: PathLike, new: PathLike) -> None:
     os.environ[_MOVES] = json.dumps([*(known for known in _moves() if known != move), move])
 
 
+def _is_under(path: str, prefix: str) -> bool:
+    return path == prefix or path.startswith((prefix + "/", prefix + os.sep))
+
+
+def replaced_in_place(path: str) -> bool:
+    """Whether a move onto itself says that a copy has taken the file's place."""
+    return any(old == new and _is_under(path, old) for old, new in _moves())
+
+
 def candidates(path: str) -> list[str]:
     """Where the file may be now: its latest move first, `path` itself last."""
     found = [path]
     for old, new in _moves():
         for known in list(found):
-            if known == old or known.startswith((old + "/", old + os.sep)):
+            if _is_under(known, old):
                 found.append(new + known[len(old) :])
     return list(dict.fromkeys(reversed(found)))

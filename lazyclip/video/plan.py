@@ -37,8 +37,11 @@ class Read:
         return self.runs[-1].last
 
 
-def plan(index: Index, frames: Ints) -> list[Read]:
-    """Plan ascending, distinct `frames`. Consecutive frames always share a read."""
+def plan(index: Index, frames: Ints, gap_bytes: int = 0) -> list[Read]:
+    """Plan ascending, distinct `frames`.
+
+    Consecutive frames always share a read, and so do runs with under `gap_bytes` between them.
+    """
     starts = index.entry_packets[index.entry_frames.searchsorted(frames, "right") - 1]
     reads: list[Read] = []
     run, previous = None, -1
@@ -51,6 +54,9 @@ def plan(index: Index, frames: Ints) -> list[Read]:
             run.wanted[packet] = position
         else:
             adjoins = run is not None and (frame == previous + 1 or start == run.last + 1)
+            if gap_bytes and run is not None and not adjoins:
+                end = index.offsets[run.last] + index.sizes[run.last]
+                adjoins = bool(0 <= index.offsets[start] - end < gap_bytes)
             run = Run(start, packet, {packet: position})
             if adjoins and index.offsets[packet] - index.offsets[reads[-1].first] < MAX_READ_BYTES:
                 reads[-1].runs.append(run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from lazyclip.video.index import Ints
 from lazyclip.video.lru import Lru
 from lazyclip.video.output import HostOutput, Output, Target, batch_bytes
 from lazyclip.video.plan import Run, plan
+from lazyclip.video.remote.pool import map_files, map_remote
+from lazyclip.video.remote.prefetch import MERGE_GAP_BYTES, Download, Prefetch
 from lazyclip.video.runs import decode_run
 from lazyclip.video.threads import no_fork, run_all
 
@@ -50,7 +53,7 @@ def open_all(videos: Sequence[Address | Footage], threads: int | None = None) ->
     """Open addresses, in parallel where they need an index loaded or built."""
     known = [v if isinstance(v, Footage) else catalog.already_open(v) for v in videos]
     cold = list({v: None for v, k in zip(videos, known, strict=True) if k is None})
-    opened = dict(zip(cold, run_all(catalog.open_footage, cold, threads), strict=True))  # type: ignore[arg-type]
+    opened = dict(zip(cold, map_files(catalog.open_footage, cold, threads), strict=True))  # type: ignore[arg-type]
     return [k or opened[v] for v, k in zip(videos, known, strict=True)]
 
 
@@ -97,12 +100,27 @@ class Reader:
             output = HostOutput(device)
         parts = self._gather(requests)
         self._allocate(requests, parts, output)
-        jobs: list[tuple[int, _Part, Run, Fetch]] = []
         for part in parts:
             if self._cache is not None:
                 self._serve_cached(self._cache, part, output, device)
             if device.type == "cuda" and self.backend != "pyav":
                 part.on_gpu = cuda.nvdec_takes(part.video, device)
+        while doubtful := self._decode_all(parts, output, device):
+            parts = [part for part in parts if part.video in doubtful]
+            map_remote(catalog.scan_in_full, list(doubtful))
+        return output.finish()
+
+    def _decode_all(self, parts: list[_Part], output: Output, device: torch.device) -> set[Video]:
+        """Returns the remote videos that are left to do, because they need a full scan first."""
+        jobs: list[tuple[int, _Part, Run, Fetch]] = []
+        downloads: list[Download] = []
+        for part in parts:
+            if part.video.source.remote:
+                part.video = catalog.best_known(part.video)
+                decode = functools.partial(self._decode, part, output=output, device=device)
+                reads = plan(part.video.index, part.frames, MERGE_GAP_BYTES)
+                downloads += [Download(part.video, read, decode) for read in reads]
+                continue
             codec = part.video.index.codec
             for read in plan(part.video.index, part.frames):
                 fetch = Fetch(part.video, read)
@@ -110,8 +128,13 @@ class Reader:
                 jobs += [(cost, part, run, fetch) for run in read.runs]
         # Longest first, so that no thread is left alone with a long run at the end.
         jobs.sort(key=lambda job: -job[0])
-        run_all(lambda job: self._decode(*job[1:], output, device), jobs, self.num_threads)
-        return output.finish()
+        prefetch = Prefetch(downloads) if downloads else None
+        try:
+            run_all(lambda job: self._decode(*job[1:], output, device), jobs, self.num_threads)
+            return prefetch.decode_all(self.num_threads) if prefetch else set()
+        finally:
+            if prefetch:
+                prefetch.stop()
 
     def _gather(self, requests: Sequence[Request]) -> list[_Part]:
         """Group the rows of all requests by video and frame."""
@@ -168,7 +191,9 @@ class Reader:
         self, cache: Lru[Any], part: _Part, output: Output, device: torch.device
     ) -> None:
         """Write the frames that are cached, and leave the rest in `part`."""
-        part.version = (part.video.token, part.video.version(), device)
+        # Asking a server would cost the request that the cache is there to save.
+        version = None if part.video.source.remote else part.video.version()
+        part.version = (part.video.token, version, device)
         missing = []
         with output.working():
             for position, frame in enumerate(part.frames.tolist()):

@@ -13,7 +13,7 @@ from lazyclip.errors import InvalidVideoError, VideoAccessError, VideoNotFoundEr
 from lazyclip.video import paths
 
 # Part of the stored format: references hold fingerprints.
-_END_BYTES = 32 << 10
+END_BYTES = 32 << 10
 
 
 class Stamp(NamedTuple):
@@ -26,6 +26,9 @@ class Stamp(NamedTuple):
 class Source(ABC):
     name: str
     """What errors call it."""
+
+    remote = False
+    """Whether each read is a request, with its latency and its price."""
 
     @abstractmethod
     def stamp(self) -> Stamp: ...
@@ -44,8 +47,9 @@ class Source(ABC):
 
 
 class LocalFile(Source):
-    def __init__(self, path: str) -> None:
-        self.name = path
+    def __init__(self, path: str, *, name: str | None = None) -> None:
+        self.path = path
+        self.name = name or path
 
     def _explain(self, error: OSError) -> VideoAccessError:
         if isinstance(error, FileNotFoundError | NotADirectoryError):
@@ -59,7 +63,7 @@ class LocalFile(Source):
 
     def stamp(self) -> Stamp:
         try:
-            info = os.stat(self.name)
+            info = os.stat(self.path)
         except OSError as error:
             raise self._explain(error) from None
         if not stat.S_ISREG(info.st_mode):
@@ -69,7 +73,7 @@ class LocalFile(Source):
 
     def read_into(self, start: int, buffer: memoryview) -> int:
         try:
-            with io.FileIO(self.name) as file:
+            with io.FileIO(self.path) as file:
                 file.seek(start)
                 done = 0
                 while done < len(buffer) and (count := file.readinto(buffer[done:])):
@@ -80,7 +84,7 @@ class LocalFile(Source):
 
     def open(self) -> BinaryIO:
         try:
-            return open(self.name, "rb")
+            return open(self.path, "rb")
         except OSError as error:
             raise self._explain(error) from None
 
@@ -104,19 +108,28 @@ class InMemory(Source):
 
 def open_source(path: str) -> Source:
     if paths.is_url(path):
-        raise InvalidVideoError(f"{path} is a URL. Download the file and give its path.")
+        from lazyclip.video.remote.source import RemoteSource
+
+        return RemoteSource(paths.absolute(path))
     return LocalFile(path)
 
 
 def list_files(folder: str) -> list[str]:
-    """Every file under an absolute path or a URL, sorted. Nothing if there is no such folder."""
+    """Every file under an absolute path or a URL, sorted.
+
+    Nothing if there is no such folder, or if it is on an HTTP server, which can't list one.
+    """
+    if paths.is_url(folder):
+        from lazyclip.video.remote.source import list_urls
+
+        return list_urls(paths.absolute(folder))
     walk = os.walk(folder, followlinks=True)
     return sorted(os.path.join(parent, name) for parent, _, names in walk for name in names)
 
 
 def fingerprint(source: Source, size: int) -> bytes:
     """Eight bytes that a copy shares, from the file's size and both of its ends."""
-    head = min(size, _END_BYTES)
-    tail = min(size - head, _END_BYTES)
+    head = min(size, END_BYTES)
+    tail = min(size - head, END_BYTES)
     ends = source.read(0, head) + (source.read(size - tail, tail) if tail else b"")
     return hashlib.blake2b(size.to_bytes(8, "little") + ends, digest_size=8).digest()
