@@ -232,6 +232,19 @@ def whereabouts(address: Address) -> str:
 
 def open_file(address: Address) -> Video:
     """The video file at an address, which must still have the content it had."""
+    video = _reopen(address)
+    # A dataset's rows were placed by the header's count of frames, without a scan.
+    counted = int.from_bytes(address.extra, "little")
+    if address.kind == FILE and address.extra and len(video.index) != counted:
+        raise InvalidVideoError(
+            f"{video.name} has {len(video.index)} frames, but its header counts {counted}, so the "
+            "dataset's rows can't be matched to them. Re-encode it, or load the dataset again now "
+            "that the file is indexed."
+        )
+    return video
+
+
+def _reopen(address: Address) -> Video:
     path = whereabouts(address)
     source = open_source(path)
     digest = address.digest

@@ -211,7 +211,9 @@ class Reader:
         size = self.size or (picture.height, picture.width)
         turned = bool(picture.quarter_turns or picture.mirrored)
         whole = turned or part.on_gpu or size != (picture.height, picture.width)
-        backend = "torchcodec" if part.on_gpu or self.backend == "torchcodec" else "pyav"
+        # torchcodec can't expose float samples.
+        asked = self.backend == "torchcodec" and picture.dtype != "float32"
+        backend = "torchcodec" if part.on_gpu or asked else "pyav"
         where = device if part.on_gpu else decoders.CPU
         with no_fork(), output.working(), decoders.borrow(video.index, backend, where) as decoder:
             frames = decode_run(video, run, fetch, decoder, vet=not part.on_gpu, interleaved=whole)
@@ -224,7 +226,8 @@ class Reader:
                     planes = video.values.take(planes, mode="clip")
                 output.write(planes, part.targets[position])
                 if self._cache is not None:
-                    kept = planes.contiguous() if part.on_gpu else np.array(planes, order="C")
+                    is_tensor = isinstance(planes, torch.Tensor)
+                    kept = planes.contiguous() if is_tensor else np.array(planes, order="C")
                     key = (part.version, int(part.frames[position]))
                     self._cache.put(key, kept, kept.nbytes + _CACHE_OVERHEAD)
 
