@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorClass, TensorDict, is_tensor_collection
 
-from lazyclip import _build, _rows
+from lazyclip import _build, _display, _rows
 from lazyclip._rows import Rows
 from lazyclip.errors import UsageError
 from lazyclip.video import catalog
@@ -277,6 +277,12 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
     @property
     def out_dtype(self) -> torch.dtype | None:
         return self._defaults().dtype
+
+    def __repr__(self) -> str:
+        return _display.text(self)
+
+    def _repr_html_(self) -> str:
+        return _display.html(self)
 
     def _take(self, index: Any) -> VideoClipRef:
         return type(self)._from_tensordict(self._tensordict[index])

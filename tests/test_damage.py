@@ -9,7 +9,7 @@ from contextlib import suppress
 import av
 import pytest
 import torch
-from numbered import AWKWARD, X264, numbers, write_video
+from numbered import AWKWARD, X264, awkward_numbers, numbers, write_video
 
 from lazyclip import DamagedVideoError, LazyClipError, LazyClipWarning, VideoClipRef
 from lazyclip.video import catalog, index_cache
@@ -60,6 +60,24 @@ def test_a_transport_stream_cut_between_its_packets(tmp_path, codec):
         path.write_bytes(whole.read_bytes()[: offsets[frame] + 188])
         with pytest.warns(LazyClipWarning, match="truncated"):
             assert numbers(VideoClipRef.from_file(path).decode()) == list(range(frame))
+
+
+@pytest.mark.parametrize(
+    "name", ["moov_end.mp4", "rotated_90.mp4", "ntsc.mkv", "hevc_gop3.mp4", "av1_gop2.mp4"]
+)
+def test_a_damaged_first_keyframe_does_not_renumber_the_rest(name, tmp_path):
+    index, data = (
+        catalog.describe(AWKWARD / name)[1].index,
+        bytearray((AWKWARD / name).read_bytes()),
+    )
+    data[index.offsets[0] : index.offsets[0] + index.sizes[0]] = bytes(index.sizes[0])
+    (tmp_path / name).write_bytes(data)
+
+    ref = VideoClipRef.from_file(tmp_path / name)
+
+    assert awkward_numbers(ref[[12, 59]].decode()) == [12, 59]
+    with pytest.raises(DamagedVideoError, match="frame 0"):
+        ref[0].decode()
 
 
 def reported_by_the_codec(path):

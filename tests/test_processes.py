@@ -163,7 +163,8 @@ def usage_after(batches):
     for _ in range(batches):
         buffer.sample()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * resource.getpagesize(), len(os.listdir("/proc/self/fd")), threading.active_count()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    return pages * resource.getpagesize(), descriptors, threading.active_count()
 
 early, late = usage_after(40), usage_after(160)
 assert late[0] < early[0] + 40e6 and late[1] <= early[1] + 4 and late[2] <= early[2], (early, late)

@@ -9,10 +9,18 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from lazyclip.cli import demo
+import av
+
+from lazyclip.cli import demo, inspect, optimize, preview, verify
 from lazyclip.errors import LazyClipError, LazyClipWarning
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {
+    "demo": demo,
+    "inspect": inspect,
+    "verify": verify,
+    "preview": preview,
+    "optimize": optimize,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # As after `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
-        except (LazyClipError, OSError) as error:
+        except (LazyClipError, OSError, av.FFmpegError) as error:
             _say(f"error: {error}")
             return 1
         except KeyboardInterrupt:

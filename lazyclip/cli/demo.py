@@ -18,7 +18,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
-from lazyclip import sheet
+from lazyclip import _sheet as sheet
 from lazyclip.cli.units import size_text
 from lazyclip.errors import DamagedVideoError
 from lazyclip.ref import VideoClipRef

@@ -18,6 +18,8 @@ from lazyclip.transforms import torchrl_refs
 from lazyclip.video.index import Ints
 from lazyclip.video.reader import Reader
 
+_FORMAT = 1
+
 
 def key_list(keys: Any) -> list[NestedKey]:
     return [unravel_key(key) for key in ([keys] if isinstance(keys, str) else keys)]
@@ -94,11 +96,27 @@ class DecodeVideoTransform(Transform):
         self.device = device
         self.dtype = dtype
         self._offsets = offsets_per_key(offsets, in_keys)
-        self._reader = Reader(
-            size=size, backend=backend, num_threads=num_threads, cache_bytes=cache_bytes
-        )
+        self._options: dict[str, Any] = {
+            "size": size,
+            "backend": backend,
+            "num_threads": num_threads,
+            "cache_bytes": cache_bytes,
+        }
+        self._reader = Reader(**self._options)
         # Per out key: the shape and dtype of one decoded frame, once one has been seen.
         self._frame_types: dict[NestedKey, tuple[torch.Size, torch.dtype]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A stored format, so it holds plain values and none of the reader's classes.
+        state = super().__getstate__() | {"_format": _FORMAT}
+        del state["_reader"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_format"] > _FORMAT:
+            raise UsageError("This transform was saved by a newer lazyclip. Upgrade lazyclip.")
+        super().__setstate__(state)
+        self._reader = Reader(**self._options)
 
     def _rows(self, key: NestedKey, value: Any) -> Rows:
         if torchrl_refs.is_torchrl_ref(value):

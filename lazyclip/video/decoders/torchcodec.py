@@ -109,6 +109,8 @@ class TorchCodecDecoder:
 
     def planes(self, frame: Any, picture: Picture, interleaved: bool) -> Any:
         if picture.channels == 1:
+            if picture.dtype == "float32":
+                raise CodecError("torchcodec can't expose float samples")  # PyAV takes over.
             return frame.planes[0].numpy()[None]
         if not interleaved and frame.pixel_format == "gbrp":
             return [plane.numpy() for plane in frame.planes]

@@ -78,7 +78,7 @@ def _scan(source: Source, size: int, container: InputContainer, stream: VideoStr
     seek_ticks = np.where(table.dts == NO_TIME, table.pts, table.dts)
     return Index(
         codec._replace(reorder_depth=depth),
-        streams.picture_of(first_frame, stream, next(packets())),
+        streams.picture_of(first_frame, stream, packets()),
         Fraction(time_base),
         offsets=table.offsets,
         sizes=table.sizes.astype(np.int32),

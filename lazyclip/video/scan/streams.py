@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 
 import av
@@ -74,21 +75,23 @@ def may_split_fields(stream: VideoStream) -> bool:
     return context.name == "h264" and context.field_order not in _PROGRESSIVE
 
 
-def _display_matrix(stream: VideoStream, first: Packet) -> np.ndarray | None:
+def _display_matrix(stream: VideoStream, packets: Iterable[Packet]) -> np.ndarray | None:
     """PyAV shows the container's matrix only on frames from the stream's own decoder."""
     context = stream.codec_context
     context.thread_count = 1
-    with suppress(av.FFmpegError):
-        for frame in context.decode(to_av_packet(first)) + context.decode(None):
-            side_data = frame.side_data.get("DISPLAYMATRIX")
-            return None if side_data is None else np.frombuffer(bytes(side_data), np.int32)
+    for packet in packets:
+        context.flush_buffers()
+        with suppress(av.FFmpegError):
+            for frame in context.decode(to_av_packet(packet)) + context.decode(None):
+                side_data = frame.side_data.get("DISPLAYMATRIX")
+                return None if side_data is None else np.frombuffer(bytes(side_data), np.int32)
     return None
 
 
-def picture_of(frame: av.VideoFrame, stream: VideoStream, first: Packet) -> Picture:
+def picture_of(frame: av.VideoFrame, stream: VideoStream, packets: Iterable[Packet]) -> Picture:
     """Describe the stream by its first frame: headers can be stale."""
     turns, mirrored = 0, False
-    matrix = _display_matrix(stream, first)
+    matrix = _display_matrix(stream, packets)
     if matrix is not None:
         a, b, _, c, d = matrix[:5].tolist()
         mirrored = a * d - b * c < 0

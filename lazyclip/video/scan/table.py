@@ -58,7 +58,13 @@ def _from_first_keyframe(
     started = not keyed
     packets = container.demux(container.streams[stream])
     with suppress(IndexError):  # PyAV trips at the very end if a stream appeared midway.
-        for packet in packets:
+        for number, packet in enumerate(packets):
+            if not number and not packet.is_keyframe:
+                # The parser unflags a damaged keyframe. Skipping its group would renumber the rest.
+                packet.is_keyframe = any(
+                    entry.is_keyframe and entry.timestamp in (packet.dts, packet.pts)
+                    for entry in packet.stream.index_entries[:1]
+                )
             started = started or packet.is_keyframe
             if started and packet.size:
                 yield packet

@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,7 +19,7 @@ _GAP, _CAPTION, _FONT_SIZE = 4, 18, 12
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
-def thumbnail_size(height: int, width: int, longest: int = 192) -> tuple[int, int]:
+def thumbnail_size(height: int, width: int, longest: int) -> tuple[int, int]:
     scale = longest / max(height, width)
     return max(1, round(height * scale)), max(1, round(width * scale))
 
@@ -30,6 +30,24 @@ def to_rgb(frames: torch.Tensor) -> torch.Tensor:
         depth = frames.float()
         frames = (255 * (depth - depth.min()) / (depth.max() - depth.min()).clamp(1e-9)).byte()
     return frames.expand(-1, 3, -1, -1)
+
+
+def spread(ref: Any, count: int) -> Any:
+    """Up to `count` of a reference's frames, evenly from its first to its last."""
+    total = ref.shape.numel()
+    places = torch.linspace(0, total - 1, min(count, total), dtype=torch.float64).round().long()
+    return ref.reshape(-1)._take(places)
+
+
+def strip(ref: Any, count: int, longest: int) -> tuple[list[torch.Tensor], list[str]]:
+    """Thumbnails across a reference, and labels with their frame numbers and times."""
+    picked = spread(ref, count)
+    first = picked._take(0).decode(device="cpu")
+    size = thumbnail_size(first.shape[-2], first.shape[-1], longest)
+    frames = picked.decode(size=size, device="cpu")
+    frames = frames.byte() if frames.shape[1] == 3 else frames  # Whatever its out_dtype.
+    shown = zip(picked.frame_index.tolist(), picked.timestamps.tolist(), strict=True)
+    return list(to_rgb(frames)), [f"#{frame}  {seconds:.3f} s" for frame, seconds in shown]
 
 
 def contact_sheet(

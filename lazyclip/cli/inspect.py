@@ -1,0 +1,103 @@
+"""List each video's codec, size, length and keyframes, and say where sampling will be slow."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from lazyclip.cli import targets
+from lazyclip.cli.units import size_text
+from lazyclip.video.footage import Video
+from lazyclip.video.index import DISPOSABLE, KEY, Index
+
+# Past this many pixels decoded for one random frame, about 10 ms of a core, advise re-encoding.
+_SLOW_PIXELS = 5_000_000
+_SLOW_PACKETS = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    targets.add_sources(parser)
+    parser.add_argument("--json", action="store_true", help="print a list with an object per file")
+
+
+def packets_per_random_frame(index: Index) -> float:
+    """The mean count of packets that the plan for one frame feeds."""
+    entries = index.entry_frames.searchsorted(np.arange(len(index)), "right") - 1
+    before = np.concatenate([[0], np.cumsum(index.flags & DISPOSABLE == 0)])
+    return 1 + float((before[index.packets] - before[index.entry_packets[entries]]).mean())
+
+
+def _facts(video: Video) -> dict[str, Any]:
+    index, picture = video.index, video.index.picture
+    spacing = np.diff(np.flatnonzero(index.flags & KEY), append=len(index.flags))
+    packets = packets_per_random_frame(index)
+    pixels = picture.height * picture.width
+    advice = []
+    if packets > _SLOW_PACKETS and packets * pixels > _SLOW_PIXELS:
+        advice.append("keyframes are far apart, so random frames are slow: run `lazyclip optimize`")
+    if pixels >= 720 * 1280:
+        advice.append("frames are large: if you train smaller, run `lazyclip optimize --size HxW`")
+    if not index.contiguous:
+        advice.append("each read needs a demuxer: remux with `ffmpeg -i IN -c copy OUT.mp4`")
+    return {
+        "path": video.name,
+        "codec": index.codec.name,
+        "pixel_format": index.codec.pixel_format,
+        "height": picture.height,
+        "width": picture.width,
+        "frames": len(index),
+        "fps": index.fps,
+        "bytes": video.source.stamp().size,
+        "keyframe_interval": int(np.median(spacing[:-1] if len(spacing) > 1 else spacing)),
+        "longest_keyframe_interval": int(spacing.max()),
+        "packets_per_random_frame": round(packets, 2),
+        "truncated": index.truncated,
+        "advice": advice,
+    }
+
+
+def _print_table(found: list[dict[str, Any]]) -> None:
+    rows = [("file", "codec", "HxW", "frames", "fps", "size", "keyframe every", "packets/frame")]
+    for facts in found:
+        usual, longest = facts["keyframe_interval"], facts["longest_keyframe_interval"]
+        rows.append(
+            (
+                targets.short_name(facts["path"]),
+                facts["codec"],
+                f"{facts['height']}x{facts['width']}",
+                f"{facts['frames']:,}",
+                f"{facts['fps']:.4g}",
+                size_text(facts["bytes"]),
+                str(usual) if usual == longest else f"{usual} (max {longest})",
+                f"{facts['packets_per_random_frame']:.1f}",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+    frames, size = (sum(facts[key] for facts in found) for key in ("frames", "bytes"))
+    print(f"\n{len(found):,} video(s), {frames:,} frames, {size_text(size)}")
+    for advice, count in Counter(line for facts in found for line in facts["advice"]).items():
+        first = next(targets.short_name(f["path"]) for f in found if advice in f["advice"])
+        print(f"In {first}{f' and {count - 1:,} more' if count > 1 else ''}, {advice}.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths = targets.expand(arguments.sources).videos
+    found = [
+        _facts(video) if isinstance(video, Video) else {"path": path, "error": str(video)}
+        for path, video in zip(paths, targets.open_all(paths), strict=True)
+    ]
+    errors = [facts["error"] for facts in found if "error" in facts]
+    if arguments.json:
+        print(json.dumps(found, indent=1))
+    elif len(errors) < len(found) or not found:
+        _print_table([facts for facts in found if "error" not in facts])
+    for error in errors:
+        print(f"lazyclip: error: {error}", file=sys.stderr)
+    return 1 if errors else 0

@@ -1,0 +1,235 @@
+"""Re-encode videos for fast random access, into a new place.
+
+Names, frame counts, order and timestamps are kept and checked. Depth and RGB-coded video stay
+lossless. Other files are copied, so a LeRobot dataset stays one. Only each file's main video
+stream is kept. The source is never touched; run the same command again to resume.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import shutil
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+from lazyclip.cli import targets
+from lazyclip.cli.journal import Journal
+from lazyclip.cli.reencode import Settings, reencode
+from lazyclip.cli.units import size_text
+from lazyclip.datasets.files import read_json
+from lazyclip.datasets.layout import Layout, read_layout
+from lazyclip.errors import LazyClipError, LazyClipWarning, UsageError
+from lazyclip.video import catalog, limits, paths
+from lazyclip.video.demux import open_container
+from lazyclip.video.footage import Video
+from lazyclip.video.progress import for_each_file, progress
+from lazyclip.video.reader import Reader, Request
+from lazyclip.video.source import fingerprint, open_source
+from lazyclip.video.threads import default_threads, run_all
+
+_SECONDS_TIMED = 0.5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    usual = Settings()
+    parser.add_argument("source", metavar="SOURCE", help="a video, a folder or a LeRobot root")
+    parser.add_argument("dest", metavar="DEST", help="a folder; for one video, a folder or a file")
+    parser.add_argument("--size", type=targets.parse_size, metavar="HxW", help="resize the frames")
+    parser.add_argument(
+        "--keyframe-interval",
+        type=targets.positive,
+        default=usual.keyframe_interval,
+        metavar="N",
+        help="lower samples faster, higher is smaller (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--crf",
+        type=int,
+        choices=range(1, 41),
+        default=usual.crf,
+        metavar="1..40",
+        help="lower is closer to the source (default: %(default)s)",
+    )
+
+
+def _destinations(source: str, dest: str) -> tuple[Path, dict[str, Path]]:
+    """The destination folder, and where in it each file of the source goes."""
+    if paths.is_url(dest):
+        raise UsageError(f"{dest} is a URL. Write to a local folder, then upload it.")
+    folder = Path(paths.absolute(dest))
+    if not targets.is_folder(source):
+        named = targets.is_video(dest) and not folder.is_dir()
+        target = folder if named else folder / os.path.basename(source)
+        return target.parent, {source: target}
+    real_source, real_dest = Path(source).resolve(), folder.resolve()
+    if real_dest.is_relative_to(real_source) or real_source.is_relative_to(real_dest):
+        raise UsageError(f"{folder} overlaps the source, {source}. Choose a folder outside it.")
+    start = len(source.rstrip("/")) + 1
+    return folder, {path: folder / path[start:] for path in targets.files_under(source)}
+
+
+def _recipe(path: str, *details: object) -> str:
+    source = open_source(path)
+    return ascii((fingerprint(source, source.stamp().size).hex(), *details))
+
+
+def _copy(path: str, draft: Path) -> None:
+    with open_source(path).open() as original, draft.open("wb") as copy:
+        shutil.copyfileobj(original, copy)
+
+
+def _updated_info(layout: Layout, where: dict[str, Path], settings: Settings) -> dict[str, Any]:
+    """The dataset's info.json, with each camera described as it is now."""
+    info = read_json(layout.metadata.root + targets.INFO)
+    for camera, clips in layout.clips.items():
+        old, new = (catalog.describe(p)[1].index for p in (clips[0].path, where[clips[0].path]))
+        feature, size = info["features"][camera], [new.picture.height, new.picture.width]
+        if size != [old.picture.height, old.picture.width]:
+            shape = feature["shape"]
+            channels_first = len(shape) == 3 and shape[0] in (1, 3) and shape[2] not in (1, 3)
+            feature["shape"] = [shape[0], *size] if channels_first else [*size, *shape[2:]]
+        now = {
+            "video.height": size[0],
+            "video.width": size[1],
+            "video.codec": new.codec.name,
+            "video.pix_fmt": new.codec.pixel_format,
+            "video.g": settings.keyframe_interval,
+            "video.crf": settings.crf,
+            "video.preset": None,
+            "has_audio": False,
+        }
+        for block in filter(None, (feature.get("info"), feature.get("video_info"))):
+            block.update({key: value for key, value in now.items() if key in block})
+    return info
+
+
+def _reencode_all(
+    videos: dict[str, Video],
+    where: dict[str, Path],
+    keyframes: dict[str, set[int]],
+    settings: Settings,
+    journal: Journal,
+) -> list[tuple[float, bool] | str]:
+    """For each video, its mean squared error and whether it was made now; or what went wrong."""
+    stopped = threading.Event()
+    threads = max(1, default_threads() // max(1, len(videos)))
+    total = sum(video.length() for video in videos.values())
+
+    def convert(path: str, advance: Callable[[Any], object]) -> tuple[float, bool] | str:
+        video = videos[path]
+
+        def step(frames: int) -> None:
+            if stopped.is_set():
+                raise KeyboardInterrupt
+            advance(frames / 2)
+
+        def write(draft: Path) -> float:
+            with open_container(video.source) as container:
+                if len(container.streams.video) > 1:
+                    message = f"{video.name} has several video streams. Only the main one is kept."
+                    warnings.warn(message, LazyClipWarning, stacklevel=2)
+            options: Any = {"keyframes": keyframes.get(path, ()), "threads": threads}
+            return reencode(video, draft, where[path].suffix, settings, advance=step, **options)
+
+        try:
+            recipe = _recipe(path, video.index.digest.hex(), *settings)
+            error, made = journal.ensure(where[path], recipe, write)
+        except LazyClipError as failure:
+            return str(failure)
+        except (av.FFmpegError, OSError) as failure:
+            return f"{video.name} could not be re-encoded to {where[path]}: {failure.strerror}."
+        advance(0 if made else video.length())
+        return error, made
+
+    with progress("Re-encoding", total, "frame") as advance:
+        try:
+            return run_all(lambda path: convert(path, advance), list(videos))
+        finally:
+            stopped.set()
+
+
+def random_frames_per_second(videos: list[Video], size: tuple[int, int] | None) -> float:
+    reader, rng = Reader(size=size), np.random.default_rng(0)
+    lengths = np.array([video.length() for video in videos])
+    done, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < _SECONDS_TIMED:
+        files = rng.choice(len(videos), 8 * default_threads(), p=lengths / lengths.sum())
+        # A call for each, so that frames of a short video can't share their decoding.
+        calls = [
+            [Request([videos[file]], np.zeros(1, int), rng.integers(lengths[file], size=1))]
+            for file in files
+        ]
+        done += len(run_all(reader.read, calls))
+    return done / elapsed
+
+
+def _report(before: list[Video], after: list[Video], errors: list[float], size: Any) -> None:
+    old, new = (sum(video.source.stamp().size for video in side) for side in (before, after))
+    print(f"Size:    {size_text(old)} before, {size_text(new)} after ({new / old:.2f}x)")
+    colour = [
+        (e, v.length()) for e, v in zip(errors, after, strict=True) if v.index.picture.channels == 3
+    ]
+    error = sum(e * n for e, n in colour) / max(1, sum(n for _, n in colour))
+    quality = f"{10 * math.log10(255**2 / error):.1f} dB PSNR" if error else "lossless"
+    print(f"Quality: {quality}, against the source{' at the new size' if size else ''}")
+    slow, fast = (random_frames_per_second(side, size) for side in (before, after))
+    print(f"Speed:   {slow:,.0f} random frames/s before, {fast:,.0f} after ({fast / slow:.1f}x)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = Settings(arguments.size, arguments.keyframe_interval, arguments.crf)
+    limits.FRAME_PIXELS.check(math.prod(settings.size or ()), "--size")
+    source = paths.absolute(arguments.source)
+    found = targets.expand([source])
+    folder, where = _destinations(source, arguments.dest)
+    layouts = [read_layout(root) for root in found.datasets]
+    keyframes: dict[str, set[int]] = {}
+    for layout in layouts:
+        layout.raise_faults()
+        for clip in (clip for clips in layout.clips.values() for clip in clips):
+            keyframes.setdefault(clip.path, set()).add(clip.first)
+
+    opened = dict(zip(found.videos, targets.open_all(found.videos), strict=True))
+    videos = {path: video for path, video in opened.items() if isinstance(video, Video)}
+    journal = Journal(folder)
+    results = _reencode_all(videos, where, keyframes, settings, journal)
+    failures = [str(error) for error in opened.values() if not isinstance(error, Video)]
+    failures += [result for result in results if isinstance(result, str)]
+    infos = {layout.metadata.root + targets.INFO: layout for layout in layouts}
+    for path in where.keys() - opened.keys() - infos.keys():
+        journal.ensure(where[path], _recipe(path), partial(_copy, path))
+    if failures:
+        for failure in failures:
+            print(f"lazyclip: error: {failure}", file=sys.stderr)
+        print(f"{len(opened) - len(failures):,} of {len(opened):,} video(s) are done.")
+        return 1
+
+    # Last, so that a dataset which is not complete does not open.
+    for path, layout in infos.items():
+        text = json.dumps(_updated_info(layout, where, settings), indent=4)
+        journal.ensure(where[path], _recipe(path, *settings), partial(Path.write_text, data=text))
+        read_layout(where[path].parent.parent).raise_faults()
+    errors = [result[0] for result in results if not isinstance(result, str)]
+    resumed = sum(not result[1] for result in results)
+    print(
+        f"Wrote {len(videos):,} video(s) to {folder}"
+        + f" ({resumed:,} already there)" * bool(resumed)
+    )
+    if videos:
+        after = for_each_file(
+            "Indexing", lambda path: catalog.describe(where[path])[1], list(videos)
+        )
+        _report(list(videos.values()), after, errors, settings.size)
+    return 0

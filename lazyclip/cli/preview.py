@@ -1,0 +1,76 @@
+"""Save a contact sheet, labelled with frame numbers and times.
+
+One video fills the sheet. Several videos, or a dataset's episodes and cameras, get a row each.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from lazyclip import _sheet
+from lazyclip.cli import targets
+from lazyclip.datasets.lerobot import load_lerobot
+from lazyclip.datasets.metadata import LeRobotMetadata
+from lazyclip.errors import VideoNotFoundError
+from lazyclip.ref import VideoClipRef
+from lazyclip.video.progress import progress
+
+T = TypeVar("T")
+
+_SIDE = 192
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    targets.add_sources(parser)
+    parser.add_argument("-o", "--output", type=Path, default=Path("sheet.png"), help="the picture")
+    parser.add_argument("--columns", type=targets.positive, default=6, help="default: 6")
+    parser.add_argument(
+        "--rows", type=targets.positive, default=6, help="default: 6, spread over the sources"
+    )
+
+
+def _spread(items: Sequence[T], count: int) -> list[T]:
+    places = np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)
+    return [items[place] for place in places]
+
+
+def _episodes(root: str, rows: int) -> Iterator[tuple[str, VideoClipRef]]:
+    metadata = LeRobotMetadata(root)
+    cameras = list(metadata.cameras)
+    keys = {camera: f"camera{place}" for place, camera in enumerate(cameras)}
+    for episode in _spread(metadata.episodes, max(1, rows // max(1, len(cameras)))):
+        steps = load_lerobot(root, episodes=[episode], columns=[], key_map=keys)
+        for camera, key in keys.items():
+            yield f"episode {episode}, {camera.rpartition('.')[2]}", steps[key]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths, datasets = targets.expand(arguments.sources)
+    _sheet.check_target(arguments.output, paths)
+    loose = [path for path in paths if not path.startswith(tuple(f"{d}/" for d in datasets))]
+    clips = [clip for root in datasets for clip in _episodes(root, arguments.rows)]
+    for path in _spread(loose, arguments.rows):
+        clips.append((os.path.basename(path)[-30:], VideoClipRef.from_file(path)))
+    if not clips:
+        raise VideoNotFoundError(f"{datasets[0]} has no cameras, so there is nothing to show.")
+
+    cells = arguments.columns * (arguments.rows if len(clips) == 1 else 1)
+    frames, labels = [], []
+    with progress("Decoding", len(clips), "row") as advance:
+        for title, ref in clips:
+            thumbnails, captions = _sheet.strip(ref, cells, _SIDE)
+            blanks = -len(thumbnails) % arguments.columns if len(clips) > 1 else 0
+            frames += thumbnails + [torch.full((3, 1, 1), 32, dtype=torch.uint8)] * blanks
+            labels += [f"{captions[0]}\n{title}", *captions[1:], *[""] * blanks]
+            advance(1)
+    _sheet.contact_sheet(frames, labels, arguments.columns).save(arguments.output)
+    left_out = len(loose) - arguments.rows
+    print(f"Saved {arguments.output}" + (f" ({left_out:,} videos left out)" * (left_out > 0)))
+    return 0

@@ -1,0 +1,95 @@
+"""Expands the files, folders and LeRobot roots on a command line into videos and datasets."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lazyclip.errors import LazyClipError, VideoNotFoundError
+from lazyclip.video import catalog, paths
+from lazyclip.video.footage import Video
+from lazyclip.video.progress import for_each_file
+from lazyclip.video.source import list_files
+
+# Looked for in folders. A file that is named outright may have any extension.
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".ogv", ".gif"),
+    *(".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".vob", ".mxf", ".nut", ".ivf", ".y4m"),
+    *(".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg"),
+)
+INFO = "/meta/info.json"
+
+
+class Targets(NamedTuple):
+    videos: list[str]
+    datasets: list[str]
+
+
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources", nargs="+", metavar="SOURCE", help="a video, a folder of them or a LeRobot root"
+    )
+
+
+def is_video(path: str) -> bool:
+    return path.lower().endswith(VIDEO_SUFFIXES)
+
+
+def files_under(folder: str) -> list[str]:
+    """Hidden files and folders, such as .git and macOS's "._" companions, are left out."""
+    found = (path.replace(os.sep, "/") for path in list_files(folder))
+    return [path for path in found if "/." not in path[len(folder.rstrip("/")) :]]
+
+
+def is_folder(path: str) -> bool:
+    return not is_video(path.partition("?")[0]) if paths.is_url(path) else os.path.isdir(path)
+
+
+def expand(sources: Sequence[str]) -> Targets:
+    videos, datasets = [], []
+    for source in map(paths.absolute, sources):
+        if not is_folder(source):
+            videos.append(source)
+            continue
+        files = files_under(source)
+        roots = [path.removesuffix(INFO) for path in files if path.endswith(INFO)]
+        found = [path for path in files if is_video(path)]
+        if not roots and not found:
+            raise VideoNotFoundError(
+                f"{source} holds no videos and no LeRobot dataset. Check the path, or name the "
+                "files if they have an unusual extension."
+            )
+        videos += found
+        datasets += roots
+    return Targets(list(dict.fromkeys(videos)), list(dict.fromkeys(datasets)))
+
+
+def try_open(path: str) -> Video | LazyClipError:
+    try:
+        return catalog.describe(path)[1]
+    except LazyClipError as error:
+        return error
+
+
+def open_all(videos: Sequence[str]) -> list[Video | LazyClipError]:
+    return for_each_file("Indexing", try_open, videos)
+
+
+def short_name(path: str) -> str:
+    """Relative to the working directory, where it lies inside it."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    height, _, width = text.lower().partition("x")
+    if not (height.isdecimal() and width.isdecimal() and int(height) and int(width)):
+        raise argparse.ArgumentTypeError(f"expected HEIGHTxWIDTH, such as 224x224; got {text!r}")
+    return int(height), int(width)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)

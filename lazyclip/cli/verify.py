@@ -1,0 +1,137 @@
+"""Decode every frame, check tables against videos, and list all that is wrong.
+
+It also fills the index cache, so that training starts at full speed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import warnings
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from lazyclip._display import frame_ranges
+from lazyclip.cli import targets
+from lazyclip.datasets.layout import read_layout
+from lazyclip.datasets.lerobot import load_lerobot
+from lazyclip.errors import DamagedVideoError, LazyClipError, VideoChangedError
+from lazyclip.ref import VideoClipRef
+from lazyclip.video.footage import Video
+from lazyclip.video.playback import play
+from lazyclip.video.progress import progress
+from lazyclip.video.threads import run_all
+
+_CHUNK_FRAMES = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    targets.add_sources(parser)
+
+
+def _chunks(video: Video) -> Iterator[list[int]]:
+    """Cut a video at entry points. Each chunk is the bounds of its groups of frames."""
+    bounds = [0]
+    for frame in [*video.index.entry_frames[1:].tolist(), video.length()]:
+        bounds.append(frame)
+        if frame - bounds[0] >= _CHUNK_FRAMES or frame == video.length():
+            yield bounds
+            bounds = [frame]
+
+
+def _failure(video: Video, start: int, stop: int) -> LazyClipError | None:
+    try:
+        deque(play(video, start, stop), maxlen=0)
+    except LazyClipError as error:
+        return error
+    return None
+
+
+def _bad_groups(video: Video, bounds: list[int]) -> list[tuple[range, str]]:
+    if _failure(video, bounds[0], bounds[-1]) is None:
+        return []
+    bad = []
+    for start, stop in pairwise(bounds):
+        if error := _failure(video, start, stop):
+            causes = {DamagedVideoError: "damaged", VideoChangedError: "changed since indexed"}
+            # What is shown before the damage still decodes.
+            ends = range(start + 1, stop + 1)
+            whole = bisect_left(ends, True, key=lambda end: bool(_failure(video, start, end)))  # noqa: B023
+            bad.append(
+                (range(start + whole, stop), causes.get(type(error), f"unreadable ({error})"))
+            )
+    return bad
+
+
+def _check_videos(videos: list[Video]) -> Iterator[str]:
+    jobs = [(video, bounds) for video in videos for bounds in _chunks(video)]
+    with progress("Decoding", sum(video.length() for video in videos), "frame") as advance:
+
+        def check(job: tuple[Video, list[int]]) -> list[tuple[range, str]]:
+            bad = _bad_groups(*job)
+            advance(job[1][-1] - job[1][0])
+            return bad
+
+        results = run_all(check, jobs)
+    frames: dict[tuple[str, str], list[int]] = {}
+    for (video, _), bad in zip(jobs, results, strict=True):
+        for group, cause in bad:
+            frames.setdefault((video.name, cause), []).extend(group)
+    for (name, cause), numbers in frames.items():
+        yield f"{name}: frames {frame_ranges(np.array(numbers))} are {cause}."
+    for video in videos:
+        if video.index.truncated:
+            yield f"{video.name} is truncated. Only its first {video.length()} frames are whole."
+
+
+def _culprits(items: list[int], attempt: Callable[[list[int]], object]) -> Iterator[str]:
+    """The errors that `attempt` gives. Halving finds each one without trying every item."""
+    try:
+        attempt(items)
+    except LazyClipError as error:
+        if len(items) == 1:
+            yield str(error)
+        else:
+            yield from _culprits(items[: len(items) // 2], attempt)
+            yield from _culprits(items[len(items) // 2 :], attempt)
+
+
+def _check_dataset(root: str) -> Iterator[str]:
+    try:
+        layout = read_layout(root)
+    except LazyClipError as error:
+        yield str(error)
+        return
+    yield from (str(fault.error) for fault in layout.faults)
+    pictures = [camera for camera in layout.cameras if camera not in layout.clips]
+
+    def read(episodes: list[int]) -> None:
+        steps = load_lerobot(root, episodes=episodes, cameras=pictures)
+        for value in steps.values(include_nested=True):
+            if isinstance(value, VideoClipRef):
+                for part in value.split(64):
+                    part.decode()
+
+    yield from _culprits(layout.episodes.tolist(), read)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths, datasets = targets.expand(arguments.sources)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is truncated")  # Listed below.
+        opened = targets.open_all(paths)
+        videos = [video for video in opened if isinstance(video, Video)]
+        problems = [str(error) for error in opened if not isinstance(error, Video)]
+        problems += _check_videos(videos)
+        for root in datasets:
+            problems += _check_dataset(root)
+    problems = sorted(set(problems))
+    for problem in problems:
+        print(problem)
+    checked = f"{len(paths):,} video(s), {sum(video.length() for video in videos):,} frames"
+    checked += f", {len(datasets)} dataset(s)" if datasets else ""
+    print(f"{checked}: {len(problems) or 'no'} problem(s)")
+    return 1 if problems else 0

@@ -1,0 +1,49 @@
+"""What earlier releases stored must open in this one. Never regenerate tests/data/references-v1."""
+
+import pickle
+import struct
+import zlib
+
+import pytest
+import torch
+from numbered import AWKWARD, TESTS, awkward_numbers
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+
+import lazyclip
+
+V1 = TESTS / "data" / "references-v1"
+
+
+def from_checkpoint():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(5))
+    buffer.loads(V1 / "buffer")
+    return buffer[torch.arange(5)]
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: pickle.loads((V1 / "steps.pkl").read_bytes()),
+        lambda: torch.load(V1 / "steps.pt", weights_only=True),
+        lambda: TensorDict.load_memmap(V1 / "buffer" / "storage").clone(),
+        from_checkpoint,
+    ],
+)
+def test_version_1_references_and_transforms(load):
+    lazyclip.relocate("/srv/videos" + "/nested-folder" * 20, AWKWARD)
+    lazyclip.relocate("/srv/videos", AWKWARD)
+    steps, transform = load(), pickle.loads((V1 / "transform.pkl").read_bytes())
+    second = steps["frame"][1]
+
+    assert (second.stream, second.out_dtype, second.out_device.type) == (1, torch.float32, "cpu")
+    shown = awkward_numbers(transform(steps)["frame"])
+    assert shown == [[59, 59], [105, 106], [24, 24], [31, 32], [12, 13]]
+
+
+def test_a_newer_reference_asks_for_an_upgrade(steps):
+    ref = steps["frame"][0].clone()
+    body = bytes([2, *ref.record[5:].tolist()])
+    ref.record = torch.tensor([*struct.pack("<I", zlib.crc32(body)), *body], dtype=torch.uint8)
+    with pytest.raises(lazyclip.UsageError, match="Upgrade lazyclip"):
+        ref.decode()
