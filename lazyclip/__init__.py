@@ -1,6 +1,7 @@
 """Video in place of pixels in TorchRL replay buffers."""
 
-from lazyclip.datasets import *  # noqa: F403
+from lazyclip import sampling
+from lazyclip.datasets import LeRobotMetadata, LeRobotReplayBuffer, load_lerobot
 from lazyclip.errors import (
     BackendError,
     DamagedVideoError,
@@ -13,14 +14,17 @@ from lazyclip.errors import (
     VideoChangedError,
     VideoNotFoundError,
 )
-from lazyclip.recording import *  # noqa: F403
+from lazyclip.recording import RecordVideoTransform
 from lazyclip.ref import VideoClipRef
-from lazyclip.sampling import *  # noqa: F403
+from lazyclip.sampling.loaders import decode_video_frames, load_video
+from lazyclip.sampling.results import SampledVideo, VideoInfo, VideoMetadata
+from lazyclip.transforms.augment import AugmentClipTransform
 from lazyclip.transforms.decode import DecodeVideoTransform
 from lazyclip.video.catalog import clear_video_decoder_cache, relocate
 from lazyclip.video.decoders import set_video_decoder_cache_size
 
 __all__ = [
+    "AugmentClipTransform",
     "BackendError",
     "DamagedVideoError",
     "DecodeVideoTransform",
@@ -28,12 +32,22 @@ __all__ = [
     "InvalidVideoError",
     "LazyClipError",
     "LazyClipWarning",
+    "LeRobotMetadata",
+    "LeRobotReplayBuffer",
+    "RecordVideoTransform",
+    "SampledVideo",
     "UsageError",
     "VideoAccessError",
     "VideoChangedError",
     "VideoClipRef",
+    "VideoInfo",
+    "VideoMetadata",
     "VideoNotFoundError",
     "clear_video_decoder_cache",
+    "decode_video_frames",
+    "load_lerobot",
+    "load_video",
     "relocate",
+    "sampling",
     "set_video_decoder_cache_size",
 ]
