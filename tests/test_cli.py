@@ -185,7 +185,9 @@ def test_an_optimized_dataset_is_the_same_dataset(command, version):
     assert torch.equal(old["action"], new["action"])
     for camera in ("top", "wrist"):
         # Each frame shows its row's index. Some are blurred in the original, so only threshold.
-        cells = new["observation", "image", camera].decode()[:, 0, 6:36:12, 8::16].flatten(1) > 127
+        frames = new["observation", "image", camera].decode(dtype=torch.float32)
+        cells = frames[:, 0, :36].reshape(-1, 3, 12, 4, 16)[:, :, 3:9, :, 4:12].mean((2, 4))
+        cells = cells.flatten(1) > 127
         assert torch.equal((cells.long() << torch.arange(12)).sum(1), old["index"])
     feature = lazyclip.LeRobotMetadata("out").features["observation.images.top"]
     assert (list(feature["shape"]), feature["info"]["video.codec"]) == ([48, 64, 3], "h264")

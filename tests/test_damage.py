@@ -80,6 +80,43 @@ def test_a_damaged_first_keyframe_does_not_renumber_the_rest(name, tmp_path):
         ref[0].decode()
 
 
+@pytest.mark.parametrize("lost", [(15, 18), (22, 27), (24, 36)])
+@pytest.mark.parametrize("b_frames", ["0", "3"])
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi"])
+def test_frames_after_a_hole_keep_their_numbers(tmp_path, suffix, b_frames, lost):
+    muxing = {"cluster_time_limit": "300"} if suffix == "mkv" else {}
+    options = X264 | {"bf": b_frames}
+    path = write_video(
+        tmp_path / f"v.{suffix}", range(72), options=options, container_options=muxing
+    )
+    start, stop = catalog.describe(path)[1].index.offsets[list(lost)] - 12
+    data = path.read_bytes()
+    path.write_bytes(data[:start] + bytes(stop - start) + data[stop:])
+
+    ref, readable = VideoClipRef.from_file(path), []
+    for frame in range(72):
+        with suppress(DamagedVideoError):
+            assert numbers(ref[frame].decode()) == frame
+            readable.append(frame)
+
+    assert len(ref) == 72
+    assert {*range(12), *range(48, 72)} <= set(readable)
+
+
+def test_after_a_hole_at_an_unsteady_rate_no_frame_is_guessed(tmp_path):
+    times = [frame + frame // 5 for frame in range(60)]
+    muxing = {"cluster_time_limit": "300"}
+    path = write_video(tmp_path / "v.mkv", range(60), pts=times, container_options=muxing)
+    start, data = catalog.describe(path)[1].index.offsets[15] - 12, path.read_bytes()
+    path.write_bytes(data[:start] + bytes(100) + data[start + 100 :])
+
+    ref = VideoClipRef.from_file(path)
+
+    assert numbers(ref[:12].decode()) == list(range(12))
+    with pytest.raises(DamagedVideoError):
+        ref[-1].decode()
+
+
 def reported_by_the_codec(path):
     with av.open(path) as container:
         try:

@@ -59,7 +59,7 @@ def _bad_groups(video: Video, bounds: list[int]) -> list[tuple[range, str]]:
             causes = {DamagedVideoError: "damaged", VideoChangedError: "changed since indexed"}
             # What is shown before the damage still decodes.
             ends = range(start + 1, stop + 1)
-            whole = bisect_left(ends, True, key=lambda end: bool(_failure(video, start, end)))  # noqa: B023
+            whole = bisect_left(ends, True, key=lambda end: bool(_failure(video, start, end)))
             bad.append(
                 (range(start + whole, stop), causes.get(type(error), f"unreadable ({error})"))
             )

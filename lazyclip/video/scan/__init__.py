@@ -17,7 +17,7 @@ from lazyclip.video.decoders.base import CodecError
 from lazyclip.video.demux import open_container
 from lazyclip.video.index import DAMAGED, KEY, Codec, Index
 from lazyclip.video.runs import preamble_at
-from lazyclip.video.scan import containers, order, streams, trial
+from lazyclip.video.scan import containers, losses, order, streams, trial
 from lazyclip.video.scan.bitstream import inspector_for
 from lazyclip.video.scan.table import HIDDEN, NO_TIME, Numbered, Table, read_table, replay
 from lazyclip.video.source import Source
@@ -54,6 +54,7 @@ def _scan(source: Source, size: int, container: InputContainer, stream: VideoStr
     truncated = len(table) > 0 and _trim(source, size, container, stream, codec, table, packets)
     if not len(table):
         raise CodecError("it has no whole keyframe")
+    lost_after = losses.find(source, container.format.name, stream, table)
     found = None
     if inspector is not None and not streams.may_split_fields(stream):
         found = order.from_timestamps(table, may_reorder=codec.name in ("h264", "hevc"))
@@ -71,6 +72,10 @@ def _scan(source: Source, size: int, container: InputContainer, stream: VideoStr
     ticks = order.ticks(table, shown, max(1, math.floor(1 / ((rate or 25) * time_base) + 0.5)))
     count = order.before_first_hole(table, shown, ticks, depth) if truncated else len(shown)
     entry_packets, entry_frames = order.entries(found, found.ranks[shown[:count]])
+    shown, ticks = shown[:count], ticks[:count]
+    if lost_after:
+        places, ticks = losses.fill(found.flags, lost_after, shown, ticks)
+        shown, entry_frames = shown.repeat(places), (np.cumsum(places) - places)[entry_frames]
 
     first_frame = next((frame for _, frame in trial.play(codec, packets()) if frame), None)
     if first_frame is None:
@@ -85,8 +90,8 @@ def _scan(source: Source, size: int, container: InputContainer, stream: VideoStr
         checksums=table.checksums.astype(np.uint32),
         flags=found.flags.astype(np.uint8),
         ranks=found.ranks.astype(np.int32),
-        packets=shown[:count].astype(np.int32),
-        ticks=ticks[:count],
+        packets=shown.astype(np.int32),
+        ticks=ticks,
         entry_packets=entry_packets.astype(np.int32),
         entry_frames=entry_frames,
         stream=stream.index,

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from lazyclip.errors import InvalidVideoError
 from lazyclip.video.source import Source
 
-_SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
+_SEGMENT, _CLUSTER, _BLOCK_GROUP = 0x18538067, 0x1F43B675, 0xA0
+_BLOCKS = (0xA1, 0xA3)
 _TS_PACKET = 188
 # Enough for any real tail; it bounds the reads that a malformed one causes.
 _MAX_STEPS = 100_000
@@ -60,10 +61,10 @@ def mp4_is_cut(source: Source, size: int) -> bool:
 
 
 def _ebml_element(source: Source, position: int) -> tuple[int, int, int | None] | None:
-    """An element's id, the start of its content and its length, unless the header is cut."""
+    """An element's id, the start of its content and its length, unless its header is bad."""
     data = source.read(position, 12)
     id_bytes = 9 - data[0].bit_length() if data else 9
-    if len(data) <= id_bytes:
+    if len(data) <= id_bytes or id_bytes > 4 or not data[id_bytes]:
         return None
     size_bytes = 9 - data[id_bytes].bit_length()
     if len(data) < id_bytes + size_bytes:
@@ -81,7 +82,7 @@ def matroska_is_cut(source: Source, size: int) -> bool:
             break
         element = _ebml_element(source, position)
         if element is None:
-            return True
+            return position + 12 > size or not any(source.read(size - 12, 12))
         kind, start, length = element
         if length is None:  # Written as a stream, so only its children have lengths.
             position = start
@@ -92,6 +93,28 @@ def matroska_is_cut(source: Source, size: int) -> bool:
             if position > size:
                 return kind == _CLUSTER or kind < 0x100
     return False
+
+
+def matroska_leads_to(source: Source, position: int, payload: int) -> bool:
+    """Whether well-formed elements run from `position` to the block that holds `payload`."""
+    for _ in range(_MAX_STEPS):
+        element = _ebml_element(source, position) if position < payload else None
+        if element is None:
+            break
+        kind, start, length = element
+        if kind in (_SEGMENT, _CLUSTER, _BLOCK_GROUP) or length is None:
+            position = start
+        else:
+            position = start + length
+            if position > payload:
+                return kind in _BLOCKS and payload - start < 64
+    return False
+
+
+def transport_stream_is_whole(source: Source, start: int, stop: int) -> bool:
+    """Whether each TS packet between two frames' positions starts with its sync byte."""
+    data = source.read(start, min(max(0, stop - start), 16 << 20))
+    return any(set(data[at::stride]) <= {0x47} for at, stride in ((0, 188), (0, 192), (4, 192)))
 
 
 def transport_stream_ending(source: Source, size: int, pid: int) -> tuple[bool, bool]:
