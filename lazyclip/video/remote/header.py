@@ -154,7 +154,7 @@ def _index(
             pixel_format=codec.pixel_format or frame.format.name,
             reorder_depth=max(codec.reorder_depth, order.reorder_depth(found.ranks)),
         ),
-        streams.picture_of(frame, stream, first),
+        streams.picture_of(frame, stream, [first]),
         Fraction(time_base),
         offsets=table.offsets,
         sizes=table.sizes.astype(np.int32),
