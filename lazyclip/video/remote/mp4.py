@@ -10,7 +10,7 @@ import numpy as np
 
 from lazyclip.video.index import Ints
 from lazyclip.video.remote.source import RemoteSource
-from lazyclip.video.source import END_BYTES
+from lazyclip.video.source import END_BYTES, Source
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
 _MOST_TOP_LEVEL_BOXES = 32
@@ -35,9 +35,10 @@ def _header(data: bytes | memoryview, room: int) -> tuple[bytes, int, int]:
     return kind, start, stop
 
 
-def movie_box(source: RemoteSource) -> memoryview:
-    """The content of the moov box, which the source then has at hand."""
+def movie_box(source: Source) -> memoryview:
+    """The content of the moov box, which a remote source then has at hand."""
     size, position = source.stamp().size, 0
+    remote = source if isinstance(source, RemoteSource) else None
     movies: list[bytes] = []
     if source.read(4, 4) not in _FIRST_BOXES:
         raise NotPlain
@@ -46,58 +47,59 @@ def movie_box(source: RemoteSource) -> memoryview:
             if len(movies) != 1:
                 break
             return memoryview(movies[0])
-        if len(source.kept_at(position)) < min(16, size - position):
-            source.keep(position, END_BYTES)
+        if remote and len(remote.kept_at(position)) < min(16, size - position):
+            remote.keep(position, END_BYTES)
         kind, start, stop = _header(source.read(position, 16), size - position)
         if kind == b"moof" or (kind == b"moov" and stop > _LARGEST_MOVIE_BYTES):
             break
         if kind == b"moov":
-            source.keep(position, stop + 32)  # With the headers of the boxes that follow.
+            if remote:
+                remote.keep(position, stop + 32)  # With the headers of the boxes that follow.
             movies.append(source.read(position + start, stop - start))
         position += stop
     raise NotPlain
 
 
-def _children(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+def children(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     while len(data) >= 8:
         kind, start, stop = _header(data, len(data))
         yield kind, data[start:stop]
         data = data[stop:]
 
 
-def _inside(data: memoryview, *path: bytes) -> dict[bytes, memoryview]:
-    children = dict(_children(data))
-    return _inside(children[path[0]], *path[1:]) if path else children
+def inside(data: memoryview, *path: bytes) -> dict[bytes, memoryview]:
+    boxes = dict(children(data))
+    return inside(boxes[path[0]], *path[1:]) if path else boxes
 
 
-def _rows(box: memoryview, dtype: str, columns: int) -> Ints:
+def rows(box: memoryview, dtype: str, columns: int) -> Ints:
     count = int.from_bytes(box[4:8])
     return np.frombuffer(box, dtype, count * columns, 8).astype(np.int64).reshape(-1, columns)
 
 
 def _is_spliced(track: memoryview) -> bool:
     """Whether an edit list shows several stretches of the track."""
-    if b"edts" not in _inside(track):
+    if b"edts" not in inside(track):
         return False
-    edits = _inside(track, b"edts")[b"elst"]
+    edits = inside(track, b"edts")[b"elst"]
     layout = ">u8,>i8,>u4" if edits[0] else ">u4,>i4,>u4"
     return int((np.frombuffer(edits, layout, int.from_bytes(edits[4:8]), 8)["f1"] >= 0).sum()) > 1
 
 
 def samples(movie: memoryview, track_number: int, most: int) -> Samples:
     """Every sample of a track, whatever its edit list hides."""
-    track = [box for kind, box in _children(movie) if kind == b"trak"][track_number]
-    tables = _inside(track, b"mdia", b"minf", b"stbl")
+    track = [box for kind, box in children(movie) if kind == b"trak"][track_number]
+    tables = inside(track, b"mdia", b"minf", b"stbl")
     one_size, count = struct.unpack_from(">II", tables[b"stsz"], 4)
     descriptions = int.from_bytes(tables[b"stsd"][4:8])
-    if b"mvex" in _inside(movie) or descriptions != 1 or _is_spliced(track) or count > most:
+    if b"mvex" in inside(movie) or descriptions != 1 or _is_spliced(track) or count > most:
         raise NotPlain
-    sizes = np.full(count, one_size) if one_size else _rows(tables[b"stsz"][4:], ">u4", 1)[:, 0]
+    sizes = np.full(count, one_size) if one_size else rows(tables[b"stsz"][4:], ">u4", 1)[:, 0]
     wide = b"co64" in tables
-    chunks = _rows(tables[b"co64" if wide else b"stco"], ">u8" if wide else ">u4", 1)[:, 0]
-    firsts, lengths, _ = _rows(tables[b"stsc"], ">u4", 3).T
+    chunks = rows(tables[b"co64" if wide else b"stco"], ">u8" if wide else ">u4", 1)[:, 0]
+    firsts, lengths, _ = rows(tables[b"stsc"], ">u4", 3).T
     per_chunk = lengths[firsts.searchsorted(np.arange(1, len(chunks) + 1), "right") - 1]
-    runs = _rows(tables[b"ctts"], ">i4", 2) if b"ctts" in tables else np.array([[count, 0]])
+    runs = rows(tables[b"ctts"], ">i4", 2) if b"ctts" in tables else np.array([[count, 0]])
     if per_chunk.sum() != count or runs[:, 0].sum() != count or runs[:, 0].min() < 0:
         raise NotPlain
     before = np.cumsum(sizes) - sizes
