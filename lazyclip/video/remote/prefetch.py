@@ -26,6 +26,26 @@ AHEAD_BYTES = 256 << 20
 _inspections: weakref.WeakKeyDictionary[Video, Inspection] = weakref.WeakKeyDictionary()
 
 
+def load(video: Video, read: Read, fetch: Fetch) -> None:
+    """Make the read's request. Raises `NotPlain` if its packets call for a full scan."""
+    if len(video.index.checksums):
+        fetch.preload(read.last)
+        return
+    inspection = _inspections.get(video)
+    if inspection is None:
+        inspection = _inspections[video] = Inspection(video.index)
+    last = inspection.through(read.last)
+    packets = fetch.preload(last)
+    if packets is None:
+        raise NotPlain
+    if len(packets) <= last - read.first:
+        raise VideoChangedError(
+            f"{video.name} is shorter than when it was indexed. Restore the original file, "
+            "or rebuild the references."
+        )
+    inspection.check(packets, [run.first for run in read.runs])
+
+
 @dataclass(eq=False)
 class Download:
     video: Video
@@ -37,25 +57,6 @@ class Download:
         self.nbytes = self.fetch.nbytes
         self.runs_left = len(self.read.runs)
         self.unverified = not len(self.video.index.checksums)
-
-    def load(self) -> None:
-        video, read = self.video, self.read
-        if not self.unverified:
-            self.fetch.preload(read.last)
-            return
-        inspection = _inspections.get(video)
-        if inspection is None:
-            inspection = _inspections[video] = Inspection(video.index)
-        last = inspection.through(read.last)
-        packets = self.fetch.preload(last)
-        if packets is None:
-            raise NotPlain
-        if len(packets) <= last - read.first:
-            raise VideoChangedError(
-                f"{video.name} is shorter than when it was indexed. Restore the original file, "
-                "or rebuild the references."
-            )
-        inspection.check(packets, [run.first for run in read.runs])
 
 
 class Prefetch:
@@ -85,7 +86,7 @@ class Prefetch:
     def _load(self, download: Download) -> None:
         try:
             if not self._stopped and download.video not in self._doubtful:
-                download.load()
+                load(download.video, download.read, download.fetch)
         except NotPlain:
             self._doubtful.add(download.video)
         except BaseException as error:
