@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from lazyclip.errors import BackendError, UsageError
 from lazyclip.video.lru import Lru
@@ -32,6 +32,8 @@ R = TypeVar("R")
 
 # A response slower than this has stalled, even if bytes still trickle in.
 _SLOWEST_BYTES_PER_SECOND = 16 << 10
+# In the names of the exceptions that AWS's and Google's clients raise.
+_DENIALS = ("Credential", "Token", "RefreshError")
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "last_modified", "LastModified", "created")
 
 
@@ -90,7 +92,7 @@ class Store:
             return Missing(name)
         if isinstance(error, IsADirectoryError):
             return Failure("it is a folder")
-        if isinstance(error, PermissionError) or "Credential" in name or "Token" in name:
+        if isinstance(error, PermissionError) or any(word in name for word in _DENIALS):
             return Denied(name)
         if isinstance(error, TimeoutError) or "Timeout" in name:
             return Transient("the request timed out")
@@ -101,20 +103,11 @@ class Store:
         return Transient(f"the connection failed ({name})")
 
 
-class Http(Store):
-    def __init__(self, scheme: str) -> None:
-        import aiohttp
+class Web(Store):
+    """A file system with an aiohttp session."""
 
-        async def get_client(**options: Any) -> Any:
-            options.setdefault("trust_env", any(n.lower().endswith("_proxy") for n in os.environ))
-            if "connector" not in options:
-                options["connector"] = aiohttp.TCPConnector(limit=0)  # Our pool is the bound.
-            return aiohttp.ClientSession(**options)
-
-        super().__init__(scheme, **{"get_client": get_client} | _configured("http", "https"))
-
-    def get(self, url: str, start: int, stop: int) -> Reply:
-        return self.request(urls.private(url), start, stop, self.fs.kwargs)[0]
+    async def _session(self) -> Any:
+        return await self.fs._set_session()
 
     def request(
         self, url: str, start: int, stop: int, options: dict[str, Any]
@@ -129,7 +122,7 @@ class Http(Store):
         options = {"timeout": timeout, **options, "headers": {**options.get("headers", {}), **ours}}
 
         async def request() -> tuple[Reply, str]:
-            session = await self.fs.set_session()
+            session = await self._session()
             async with session.get(yarl.URL(url, encoded=True), **options) as response:
                 status, headers = response.status, response.headers
                 if status == 416:  # The file ends before `start`.
@@ -148,6 +141,25 @@ class Http(Store):
                 return reply_from(headers, b"".join(parts), start), str(response.url)
 
         return self._run(request, max(stop - start, 1 << 20))
+
+
+class Http(Web):
+    def __init__(self, scheme: str) -> None:
+        import aiohttp
+
+        async def get_client(**options: Any) -> Any:
+            options.setdefault("trust_env", any(n.lower().endswith("_proxy") for n in os.environ))
+            if "connector" not in options:
+                options["connector"] = aiohttp.TCPConnector(limit=0)  # Our pool is the bound.
+            return aiohttp.ClientSession(**options)
+
+        super().__init__(scheme, **{"get_client": get_client} | _configured("http", "https"))
+
+    def get(self, url: str, start: int, stop: int) -> Reply:
+        return self.request(urls.private(url), start, stop, self.fs.kwargs)[0]
+
+    async def _session(self) -> Any:
+        return await self.fs.set_session()
 
     def list(self, url: str) -> list[str]:
         return []  # HTTP has no listing, and the links on an index page may lead anywhere.
@@ -202,19 +214,12 @@ class S3(Store):
         return failure_for(status)
 
 
-class Gcs(Store):
+class Gcs(Web):
     def get(self, url: str, start: int, stop: int) -> Reply:
-        async def request() -> Reply:
-            asked = {"Range": _range(start, stop)}
-            headers, data = await self.fs._call("GET", self.fs.url(url), headers=asked)
-            return reply_from(headers, data, start)
-
-        try:
-            return self._run(request, stop - start)
-        except Exception as error:
-            if getattr(error, "code", None) != 416:
-                raise
-        return Reply(start, b"", self._stamp(url))
+        # Not through gcsfs's own call, whose retries would multiply ours.
+        billing = urlencode(self.fs._get_params({}))
+        link = self.fs.url(url) + "&" * bool(billing) + billing
+        return self.request(link, start, stop, {"headers": self.fs._get_headers(None)})[0]
 
     def classify(self, error: Exception) -> Failure:
         if isinstance(code := getattr(error, "code", None), int):
