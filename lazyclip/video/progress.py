@@ -1,4 +1,4 @@
-"""A progress bar that appears only on a terminal, and only if the work takes a while."""
+"""Work on many files, and a bar that appears only on a terminal and only after a while."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from lazyclip.video.paths import is_url
+from lazyclip.video.remote.pool import map_remote
 from lazyclip.video.threads import run_all
 
 T = TypeVar("T")
@@ -27,11 +29,21 @@ def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int
 
 
 def for_each_file(
-    label: str, work: Callable[[T], R], items: Sequence[T], threads: int | None = None
+    label: str,
+    work: Callable[[T], R],
+    items: Sequence[T],
+    threads: int | None = None,
+    *,
+    under: str = "",
 ) -> list[R]:
-    """`run_all`, with a bar."""
+    """Map `work` over files, with a bar: on the decoding threads, or for URLs on the network's.
+
+    Items are paths or addresses. If they are something else, `under` is the folder of their files.
+    """
     if len(items) <= 1:
         return [work(item) for item in items]
+    places = [under, *(getattr(item, "path", item) for item in items)]
+    remote = any(isinstance(place, str) and is_url(place) for place in places)
     with progress(label, len(items), "file") as advance:
 
         def step(item: T) -> R:
@@ -39,4 +51,4 @@ def for_each_file(
             advance(1)
             return result
 
-        return run_all(step, items, threads)
+        return map_remote(step, items) if remote else run_all(step, items, threads)

@@ -16,6 +16,10 @@ from lazyclip.video import paths
 END_BYTES = 32 << 10
 
 
+class AccessDenied(VideoAccessError):
+    """A server refused this process's credentials."""
+
+
 class Stamp(NamedTuple):
     """Cheap to get, and different after any write. A copy may have another one."""
 
@@ -117,7 +121,8 @@ def open_source(path: str) -> Source:
 def list_files(folder: str) -> list[str]:
     """Every file under an absolute path or a URL, sorted.
 
-    Nothing if there is no such folder, or if it is on an HTTP server, which can't list one.
+    Nothing if there is no such folder, or if it can't be listed: it is on an HTTP server, or in a
+    bucket that only allows reads. `exists` then finds files by name.
     """
     if paths.is_url(folder):
         from lazyclip.video.remote.source import list_urls
@@ -125,6 +130,18 @@ def list_files(folder: str) -> list[str]:
         return list_urls(paths.absolute(folder))
     walk = os.walk(folder, followlinks=True)
     return sorted(os.path.join(parent, name) for parent, _, names in walk for name in names)
+
+
+def exists(path: str) -> bool:
+    """Whether a file is there to be read.
+
+    A refusal counts as no: that is what a store which may not be listed says of a missing name.
+    """
+    try:
+        open_source(path).stamp()
+    except (VideoNotFoundError, AccessDenied):
+        return False
+    return True
 
 
 def fingerprint(source: Source, size: int) -> bytes:

@@ -22,7 +22,7 @@ from lazyclip.video.lru import Lru
 from lazyclip.video.remote import settings, stores
 from lazyclip.video.remote.ranges import BLOCK_BYTES, RangeCache
 from lazyclip.video.remote.replies import WHOLE_BYTES, Denied, Failure, Missing, Reply, Transient
-from lazyclip.video.source import END_BYTES, Source, Stamp
+from lazyclip.video.source import END_BYTES, AccessDenied, Source, Stamp
 
 R = TypeVar("R")
 
@@ -74,7 +74,7 @@ def _explain(url: str, failure: Failure, attempts: int) -> VideoAccessError:
                 " References don't hold a URL's signature or password: pass a fresh URL to "
                 "VideoClipRef.from_file once in this process."
             )
-        return VideoAccessError(f"{url}: access is denied ({failure}). {remedy}")
+        return AccessDenied(f"{url}: access is denied ({failure}). {remedy}")
     if isinstance(failure, Transient):
         return VideoAccessError(
             f"{url} can't be read after {attempts} attempts: {failure}. Check the server and the "
@@ -103,9 +103,15 @@ def _retrying(url: str, request: Callable[[stores.Store], R]) -> R:
 
 
 def list_urls(folder: str) -> list[str]:
+    def request(store: stores.Store) -> list[str]:
+        try:
+            return store.list(folder)
+        except NotImplementedError:
+            return []
+
     try:
-        return sorted(_retrying(folder, lambda store: store.list(folder)))
-    except VideoNotFoundError:
+        return sorted(_retrying(folder, request))
+    except (VideoNotFoundError, AccessDenied):
         return []
 
 
