@@ -16,6 +16,7 @@ from lazyclip._rows import integers
 from lazyclip.errors import LazyClipWarning, UsageError
 from lazyclip.transforms.decode import key_list
 
+_FORMAT = 1
 _TRAJECTORY_KEYS = (("collector", "traj_ids"), "episode")
 
 # The columns of a clip's draws, each uniform on [0, 1).
@@ -40,7 +41,7 @@ class AugmentClipTransform(Transform):
     keys and its next frames. For a `SliceSampler`'s flat batches, pass `slice_len`.
 
     Args:
-        in_keys: Where the `[..., C, H, W]` frames are. `("next", key)` is included if present.
+        in_keys: Where the `[..., C, H, W]` frames are. A decoded `("next", key)` goes with each.
         out_keys: Where the results go. By default, in place of the frames.
         crop: `(height, width)`, or one number for a square, to cut out of each frame.
         shift: Move by up to this many pixels each way, repeating the frame's edge.
@@ -80,16 +81,28 @@ class AugmentClipTransform(Transform):
         self.slice_len = None if slice_len is None else _whole("slice_len", slice_len, 1)
         # Not nn.Module's `training`: a replay buffer calls eval() on its transforms.
         self._random = bool(train)
-        self._generator = None
+        self._generator: torch.Generator | None = None
         if seed is not None:
             self._generator = torch.Generator().manual_seed(_whole("seed", seed, 0))
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"generator": None if self._generator is None else self._generator.get_state()}
+        # A stored format, in checkpoints and in pickles, so it holds plain values.
+        place = None if self._generator is None else self._generator.get_state().numpy().data.hex()
+        return {"_format": _FORMAT, "_generator": place}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        if state["generator"] is not None:
-            self._generator = torch.Generator().set_state(state["generator"].cpu())
+        if state["_format"] > _FORMAT:
+            raise UsageError("This transform was saved by a newer lazyclip. Upgrade lazyclip.")
+        if state["_generator"] is not None:
+            place = torch.frombuffer(bytearray.fromhex(state["_generator"]), dtype=torch.uint8)
+            self._generator = torch.Generator().set_state(place)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | self.get_extra_state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.set_extra_state(state)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not is_tensor_collection(tensordict):
@@ -102,7 +115,7 @@ class AugmentClipTransform(Transform):
         pairs = dict(zip(self.in_keys, self.out_keys, strict=True))
         for key, out_key in ({_next(k): _next(out) for k, out in pairs.items()} | pairs).items():
             frames = tensordict.get(key, None)
-            if frames is not None:
+            if isinstance(frames, torch.Tensor) or (key in pairs and frames is not None):
                 _check_frames(frames, key, tensordict.ndim)
                 results[out_key] = self._augment(frames, draws, key)
             elif key in pairs and not self.missing_tolerance:

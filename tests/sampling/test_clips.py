@@ -170,6 +170,13 @@ def test_cameras_flip_together_and_a_listed_next_key_moves_once():
     assert torch.equal(data["top"], data["next", "top"]) and len({f[0] for f in flips}) == 2
 
 
+def test_next_frames_that_were_not_decoded_stay_references(steps):
+    data = TensorDict(frame=steps["frame"][:2].decode(), next=steps[1:3], batch_size=[2])
+    AugmentClipTransform(in_keys=["frame"], crop=40)(data)
+    assert data["frame"].shape == (2, 3, 40, 40)
+    assert numbers(data["next", "frame"].decode()) == [1, 2]
+
+
 def test_a_seed_repeats_and_survives_pickles_and_checkpoints(steps, tmp_path):
     def first_step(buffer):
         return buffer.transform(steps[[0] * 8].clone())["seen"]
