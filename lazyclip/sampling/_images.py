@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lazyclip.errors import InvalidVideoError, UsageError, VideoAccessError
+from lazyclip.errors import InvalidVideoError, LazyClipError, UsageError, VideoAccessError
 from lazyclip.video import limits, paths
-from lazyclip.video.source import LocalFile
+from lazyclip.video.source import list_files, open_source
 
 _SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm"),
@@ -30,14 +30,31 @@ def _natural(name: str) -> tuple[list[Any], str]:
     return parts, name
 
 
-def in_folder(folder: str) -> list[str]:
-    """The folder's images, 2 before 10. Hidden files, such as macOS's `._1.png`, are left out."""
+def is_folder(path: str) -> bool:
+    """Of a URL, only its form can tell without a request."""
+    return path.partition("?")[0].endswith("/") if paths.is_url(path) else os.path.isdir(path)
+
+
+def _names_in(folder: str) -> list[str]:
+    if paths.is_url(folder):
+        below = [url[len(folder.rstrip("/")) + 1 :] for url in list_files(folder)]
+        if not below:
+            raise VideoAccessError(
+                f"{folder} is empty or can't be listed, as on any HTTP server. Pass a list of the "
+                "images' URLs. If it is one video, leave out the last slash."
+            )
+        return [name for name in below if "/" not in name]
     try:
-        names = [n for n in os.listdir(folder) if n.lower().endswith(_SUFFIXES) and n[0] != "."]
+        return os.listdir(folder)
     except OSError as error:
         raise VideoAccessError(
             f"{folder} can't be listed: {error.strerror}. Check the folder and its disk."
         ) from None
+
+
+def in_folder(folder: str) -> list[str]:
+    """The folder's images, 2 before 10. Hidden files, such as macOS's `._1.png`, are left out."""
+    names = [n for n in _names_in(folder) if n.lower().endswith(_SUFFIXES) and n[0] != "."]
     if not names:
         raise InvalidVideoError(
             f"{folder} holds no images ({' '.join(_SUFFIXES)}). Give a folder of frames, or the "
@@ -50,13 +67,15 @@ def in_folder(folder: str) -> list[str]:
 def _opened(path: Any) -> Iterator[Any]:
     from PIL import Image
 
-    source = LocalFile(paths.absolute(path))
+    source = open_source(paths.absolute(path))
     source.stamp()  # Refuses folders and pipes.
     with source.open() as file:
         try:
             with Image.open(file) as image:
                 limits.FRAME_PIXELS.check(image.width * image.height, source.name)
                 yield image
+        except LazyClipError:  # A failed request is an OSError too, but no fault of the image.
+            raise
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise InvalidVideoError(
                 f"{source.name} can't be read as an image: {error}. Restore it or leave it out. "
@@ -92,7 +111,7 @@ def rgb(picture: Any, label: str) -> NDArray[np.uint8]:
     if not isinstance(picture, np.ndarray | torch.Tensor):
         raise UsageError(
             f"{label} is of type {type(picture).__name__}. Give arrays, tensors, PIL images or "
-            "the paths of images."
+            "the paths or URLs of images."
         )
     if picture.dtype not in (np.uint8, torch.uint8):
         raise UsageError(f"{label} is {picture.dtype}. Scale it to 0..255 and cast it to uint8.")

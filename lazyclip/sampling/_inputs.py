@@ -170,8 +170,9 @@ class _Pictures(Frames):
 
     def _label(self, index: int) -> str:
         picture = self._pictures[index]
-        is_file = isinstance(picture, str | os.PathLike)
-        return os.fspath(picture) if is_file else f"Frame {index} of {self.name}"
+        if isinstance(picture, str | os.PathLike):
+            return paths.absolute(picture)  # Without a URL's secrets.
+        return f"Frame {index} of {self.name}"
 
     def backend(self, reader: Reader) -> str | None:
         return "pillow" if isinstance(self._pictures[0], str | os.PathLike) else None
@@ -227,7 +228,7 @@ def open_frames(video: Any) -> Frames:
         return _Stream(_from_bytes(bytes(video)))
     if isinstance(video, str | os.PathLike):
         path = paths.absolute(video)
-        if os.path.isdir(path):
+        if _images.is_folder(path):
             return _Pictures(_images.in_folder(path), path)
         return _Stream(catalog.describe(path)[1])
     if isinstance(video, np.ndarray | torch.Tensor):

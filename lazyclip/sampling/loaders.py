@@ -38,8 +38,8 @@ def load_video(
     """Return chosen frames as uint8 `(T, H, W, 3)`, and where they lie in the video.
 
     Args:
-        video: A path, a URL, the bytes of a file, a folder of images, an array, a sequence of
-            frames, or a `VideoClipRef`.
+        video: A path, a URL, the bytes of a file, a folder of images (as a URL, it ends in a
+            slash), an array, a sequence of frames, or a `VideoClipRef`.
         num_frames: Take exactly this many, by `default_sample_indices_fn`.
         fps: Take this many per second. With neither, take every frame.
         backend: "pyav", "torchcodec" or "auto".
