@@ -1,9 +1,7 @@
-"""Rules that choose frames, and loaders that decode only those."""
+"""Rules that choose frames, and `to_model_input`. The loaders are exported by `lazyclip`."""
 
 from lazyclip.sampling.clips import to_model_input
 from lazyclip.sampling.content import importance_indices, scene_indices, scene_starts
-from lazyclip.sampling.loaders import decode_video_frames, load_video
-from lazyclip.sampling.results import SampledVideo, VideoInfo, VideoMetadata
 from lazyclip.sampling.rules import (
     default_sample_indices_fn,
     dense_indices,
@@ -13,19 +11,12 @@ from lazyclip.sampling.rules import (
     segment_indices,
     uniform_indices,
 )
-from lazyclip.transforms.augment import AugmentClipTransform
 
 __all__ = [
-    "AugmentClipTransform",
-    "SampledVideo",
-    "VideoInfo",
-    "VideoMetadata",
-    "decode_video_frames",
     "default_sample_indices_fn",
     "dense_indices",
     "fixed_rate_indices",
     "importance_indices",
-    "load_video",
     "plan_frame_indices",
     "sample_frames",
     "scene_indices",

@@ -11,8 +11,15 @@ from numbered import AWKWARD, EXPECTED, awkward_numbers, draw, numbers, play, wr
 from PIL import Image
 
 import lazyclip
-from lazyclip import UsageError, VideoClipRef, decode_video_frames, load_video
-from lazyclip.sampling import VideoInfo, VideoMetadata, default_sample_indices_fn
+from lazyclip import (
+    UsageError,
+    VideoClipRef,
+    VideoInfo,
+    VideoMetadata,
+    decode_video_frames,
+    load_video,
+)
+from lazyclip.sampling import default_sample_indices_fn
 from lazyclip.video.reader import Reader
 
 DRAWN = np.stack([draw(number) for number in range(12)])

@@ -8,9 +8,8 @@ import pytest
 import torch
 from numbered import numbers
 
-from lazyclip import FrameIndexError, UsageError, VideoClipRef
+from lazyclip import FrameIndexError, UsageError, VideoClipRef, VideoMetadata
 from lazyclip.sampling import (
-    VideoMetadata,
     default_sample_indices_fn,
     dense_indices,
     fixed_rate_indices,
