@@ -8,12 +8,12 @@ Each row group is a video of keyframes, so the usual reader decodes it.
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import struct
 import threading
 import zlib
 from collections.abc import Hashable, Iterable
+from fractions import Fraction
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -25,7 +25,7 @@ from lazyclip.errors import InvalidVideoError, UsageError, VideoChangedError
 from lazyclip.video import catalog, limits
 from lazyclip.video.address import TABLE_IMAGES, Address
 from lazyclip.video.footage import Footage, Video
-from lazyclip.video.index import KEY, Index, Ints, Picture
+from lazyclip.video.index import KEY, Codec, Index, Ints, Picture
 from lazyclip.video.lru import Lru
 from lazyclip.video.scan import scan
 from lazyclip.video.source import InMemory, Source, Stamp, fingerprint, open_source
@@ -37,6 +37,9 @@ _MAX_NAME_BYTES = 160
 
 # References hold positions in this table: only ever append to it.
 _UNITS = ("not depth", "unstated", "m", "mm")
+
+_WHOLE_METRES = np.arange(1 << 16, dtype=np.float32)
+_MILLIMETRES = _WHOLE_METRES / np.float32(1000)
 
 _MEMORY = limits.Limit("LAZYCLIP_IMAGE_CACHE_BYTES", 1 << 30, "bytes")
 # Parquet has no way to read less than a row group, so recent ones are kept, still encoded.
@@ -61,39 +64,93 @@ def address_of(metadata: LeRobotMetadata, camera: str, path: str) -> Address:
 class _RowGroup(Source):
     """The images of one row group, end to end."""
 
-    def __init__(self, file: Source, footer: Any, column: str, number: int) -> None:
-        self.name = f"{file.name} ({column}, row group {number})"
-        self._file, self._footer, self._column, self._number = file, footer, column, number
+    def __init__(self, column: ImageColumn, number: int) -> None:
+        self.name = f"{column.name}, row group {number}"
+        self._column, self._number = column, number
         self._lock = threading.Lock()
         self._key = object()
+        # Height and width, if the images hold floats.
+        self._float_size: tuple[int, int] | None = None
 
-    def load(self) -> tuple[NDArray[np.uint8], Ints]:
+    def video(self) -> Video:
+        with no_fork():
+            data, bounds = self._load()
+        images = np.split(data, bounds)[1:-1]
+        values = None
+        if self._float_size:
+            height, width = self._float_size
+            codec = Codec("rawvideo", width, height, "grayf32le")
+            picture = Picture(height, width, 1, "float32")
+        else:
+            first = scan(InMemory(images[0].tobytes(), self.name))
+            codec, picture = first.codec, first.picture
+            if self._column.unit != "not depth":
+                if not codec.pixel_format.startswith("gray16"):
+                    raise InvalidVideoError(
+                        f"{self.name} holds depth as {codec.pixel_format}, not as 16-bit integers "
+                        "or floats. Convert it, or leave the camera out with cameras=."
+                    )
+                values = _WHOLE_METRES if self._column.unit == "m" else _MILLIMETRES
+        rows = np.arange(len(images), dtype=np.int32)
+        index = Index(
+            codec,
+            picture,
+            1 / Fraction(self._column.fps).limit_denominator(1001),
+            offsets=bounds[:-1],
+            sizes=np.diff(bounds),
+            checksums=np.array([zlib.crc32(image.data) for image in images], np.uint32),
+            flags=np.full(len(rows), KEY, np.uint8),
+            ranks=rows,
+            packets=rows,
+            ticks=rows,
+            entry_packets=rows,
+            entry_frames=rows,
+        )
+        return Video(self, index, values)
+
+    def _load(self) -> tuple[NDArray[np.uint8], Ints]:
         """The bytes, and where each image starts and the last one ends."""
-        pa = files.arrow()
-        with files.open_parquet(self._file, self._footer) as parquet, files.expecting(self.name):
-            cells = parquet.read_row_group(self._number, [self._column], use_threads=False)[0]
-            if pa.types.is_struct(cells.type):
-                cells = cells.flatten()[cells.type.names.index("bytes")]
-            cells = cells.cast(pa.large_binary())
-            cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+        cells = self._column.read(self._number)
         if cells.null_count:
             raise InvalidVideoError(
                 f"{self.name} has rows without the bytes of an image. Write the dataset again "
                 "with its images embedded, or leave the camera out with cameras=."
             )
-        _, bounds, data = cells.buffers()
-        data = np.frombuffer(data, np.uint8)
+        data = np.frombuffer(cells.buffers()[2] or b"", np.uint8)
+        bounds = np.frombuffer(cells.buffers()[1], np.int64)[cells.offset :][: len(cells) + 1]
+        if self._column.unit != "not depth":
+            metres = self._floats(np.split(data, bounds)[1:-1])
+            if metres is not None:
+                self._float_size = (metres.shape[1], metres.shape[2])
+                data, bounds = metres.ravel().view(np.uint8), np.arange(len(bounds))
+                bounds *= metres[0].nbytes
         _groups.capacity = _MEMORY.value
         _groups.put(self._key, data, data.nbytes)
-        return data, np.frombuffer(bounds, np.int64)[cells.offset :][: len(cells) + 1].copy()
+        return data, bounds.copy()
+
+    def _floats(self, images: list[NDArray[np.uint8]]) -> NDArray[np.float32] | None:
+        """FFmpeg can't read a TIFF of floats, so those are unpacked here to raw video."""
+        from PIL import Image
+
+        try:
+            opened = [Image.open(io.BytesIO(images[0].data))]
+            if opened[0].mode != "F":
+                return None
+            opened += [Image.open(io.BytesIO(image.data)) for image in images[1:]]
+            values = np.stack([np.asarray(image) for image in opened], dtype=np.float32)
+        except (OSError, TypeError, ValueError) as error:
+            raise InvalidVideoError(
+                f"{self.name} has a depth image that can't be read ({error}). Restore the file."
+            ) from error
+        return values / np.float32(1000) if self._column.unit == "mm" else values
 
     def _data(self) -> NDArray[np.uint8]:
         with self._lock:
             data = _groups.get(self._key)
-            return self.load()[0] if data is None else data
+            return self._load()[0] if data is None else data
 
     def stamp(self) -> Stamp:
-        return self._file.stamp()
+        return self._column.file.stamp()
 
     def read_into(self, start: int, buffer: memoryview) -> int:
         part = self._data()[start : start + len(buffer)]
@@ -110,30 +167,41 @@ class ImageColumn(Footage):
             raise UsageError(
                 f"The reference to {address.path} comes from a newer lazyclip. Upgrade lazyclip."
             )
-        _, unit, self._fps = _EXTRA.unpack_from(address.extra)
-        self._unit, self._column = _UNITS[unit], address.extra[_EXTRA.size :].decode()
+        _, unit, self.fps = _EXTRA.unpack_from(address.extra)
+        self.unit, self._column = _UNITS[unit], address.extra[_EXTRA.size :].decode()
+        self.file = open_source(catalog.whereabouts(address))
         self._fingerprint = address.fingerprint
-        self._file = open_source(catalog.whereabouts(address))
         self._stamp: Hashable = None
         self._refuse_change()
-        with no_fork(), files.open_parquet(self._file) as parquet:
+        with no_fork(), files.open_parquet(self.file) as parquet:
             self._footer = parquet.metadata
         sizes = [self._footer.row_group(n).num_rows for n in range(self._footer.num_row_groups)]
         self._bounds = np.cumsum([0, *sizes])
         self._videos: dict[int, Video] = {}
 
     def _refuse_change(self) -> None:
-        stamp = self._file.stamp()
-        if stamp != self._stamp and fingerprint(self._file, stamp.size) != self._fingerprint:
+        stamp = self.file.stamp()
+        if stamp != self._stamp and fingerprint(self.file, stamp.size) != self._fingerprint:
             raise VideoChangedError(
-                f"{self._file.name} has changed since the reference was built, so its images may "
+                f"{self.file.name} has changed since the reference was built, so its images may "
                 "be other ones. Restore the original file, or load the dataset again."
             )
         self._stamp = stamp
 
+    def read(self, group: int) -> Any:
+        """A row group's images, as one Arrow array of bytes."""
+        self._refuse_change()
+        pa = files.arrow()
+        with files.open_parquet(self.file, self._footer) as parquet, files.expecting(self.name):
+            cells = parquet.read_row_group(group, [self._column], use_threads=False)[0]
+            if pa.types.is_struct(cells.type):
+                cells = cells.flatten()[cells.type.get_field_index("bytes")]
+            cells = cells.cast(pa.large_binary())
+            return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+
     @property
     def name(self) -> str:
-        return f"{self._file.name} ({self._column})"
+        return f"{self.file.name} ({self._column})"
 
     @property
     def nbytes(self) -> int:
@@ -143,53 +211,15 @@ class ImageColumn(Footage):
         return int(self._bounds[-1])
 
     def seconds(self, frames: Ints) -> NDArray[np.float64]:
-        return frames / self._fps
+        return frames / self.fps
 
     def split(self, frames: Ints) -> Iterable[tuple[Video, Ints]]:
         groups = self._bounds.searchsorted(frames, "right") - 1
         numbers = np.unique(groups).tolist()
-        if new := [number for number in numbers if number not in self._videos]:
-            self._refuse_change()
-            self._videos.update(zip(new, run_all(self._index, new), strict=True))
+        new = [number for number in numbers if number not in self._videos]
+        videos = run_all(lambda number: _RowGroup(self, number).video(), new)
+        self._videos.update(zip(new, videos, strict=True))
         return [(self._videos[n], frames[groups == n] - self._bounds[n]) for n in numbers]
 
-    def _index(self, number: int) -> Video:
-        group = _RowGroup(self._file, self._footer, self._column, number)
-        with no_fork():
-            data, bounds = group.load()
-        images = np.split(data, bounds)[1:-1]
-        rows = np.arange(len(images), dtype=np.int32)
-        index = dataclasses.replace(
-            scan(InMemory(images[0].tobytes(), group.name)),
-            offsets=bounds[:-1],
-            sizes=np.diff(bounds),
-            checksums=np.array([zlib.crc32(image.data) for image in images], np.uint32),
-            flags=np.full(len(rows), KEY, np.uint8),
-            ranks=rows,
-            packets=rows,
-            ticks=rows,
-            entry_packets=rows,
-            entry_frames=rows,
-            seek_ticks=rows[:0],
-            preambles={},
-            reusable=True,
-        )
-        return self._as_depth(group, index) if self._unit != "not depth" else Video(group, index)
-
-    def _as_depth(self, group: Source, index: Index) -> Video:
-        stored = index.codec.pixel_format
-        if stored.startswith("gray16"):
-            return Video(group, index, _WHOLE_METRES if self._unit == "m" else _MILLIMETRES)
-        if stored == "grayf32le" and self._unit != "mm":
-            picture = Picture(index.picture.height, index.picture.width, 1, "float32")
-            return Video(group, dataclasses.replace(index, picture=picture))
-        raise InvalidVideoError(
-            f"{group.name} holds depth as {stored} (unit: {self._unit}). lazyclip reads 16-bit "
-            "integers, and float32 in metres. Convert it, or leave the camera out with cameras=."
-        )
-
-
-_WHOLE_METRES = np.arange(1 << 16, dtype=np.float32)
-_MILLIMETRES = _WHOLE_METRES / np.float32(1000)
 
 catalog.register_kind(TABLE_IMAGES, ImageColumn)

@@ -117,7 +117,8 @@ def read_layout(
                 longer.append((episode, path, int(placed.spare[at])))
         return faults
 
-    faults = [fault for found in for_each_file("Checking videos", check, jobs) for fault in found]
+    checked = for_each_file("Checking videos", check, jobs, under=metadata.root)
+    faults = [fault for found in checked for fault in found]
     if longer:
         episode, path, spare = min(longer)
         warnings.warn(

@@ -24,6 +24,9 @@ from lazyclip.errors import UsageError
 from lazyclip.transforms.decode import DecodeVideoTransform, pad_key
 from lazyclip.video.paths import PathLike
 
+# Of a pickled buffer, which holds the attributes of its metadata and of the two transforms below.
+_FORMAT = 1
+
 
 def load_lerobot(
     root: PathLike,
@@ -38,7 +41,7 @@ def load_lerobot(
     """Read a LeRobot dataset (v2.0, v2.1 or v3.0) as steps, with a `VideoClipRef` per camera.
 
     Args:
-        root: The dataset's folder, which holds `meta/info.json`. It is never written to.
+        root: The dataset's folder or URL, which holds `meta/info.json`. It is never written to.
         episodes: The episodes to read, in this order. By default, all.
         cameras: The cameras to read, by LeRobot's names. By default, all.
         columns: The other columns to read. By default, all that hold numbers. The indices and
@@ -64,7 +67,7 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
     `DecodeVideoTransform`. Other keywords, such as `prefetch`, go to `TensorDictReplayBuffer`.
 
     Args:
-        root: The dataset's folder.
+        root: The dataset's folder or URL.
         batch_size: Steps per sample.
         slice_len: Sample runs of this many consecutive steps, end to end in a flat batch.
         delta_timestamps: From LeRobot's name of a column or camera to offsets in seconds. That
@@ -138,7 +141,7 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
             )
             chain.append(decode)
         if slice_len is not None:
-            kwargs["sampler"] = _slices(data, steps.keys["episode_index"], slice_len)
+            kwargs["sampler"] = _slices(data, steps.keys["episode_index"], slice_len, windows)
         super().__init__(
             storage=TensorStorage(data),
             writer=ImmutableDatasetWriter(),
@@ -149,6 +152,14 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         if transform is not None:
             self.append_transform(transform)
         self.metadata = metadata
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_format": _FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_format"] > _FORMAT:
+            raise UsageError("This buffer was saved by a newer lazyclip. Upgrade lazyclip.")
+        super().__setstate__(state)
 
 
 def _in_steps(name: str, seconds: Any, fps: float, tolerance: float) -> torch.Tensor:
@@ -165,11 +176,20 @@ def _in_steps(name: str, seconds: Any, fps: float, tolerance: float) -> torch.Te
     return offsets.long()
 
 
-def _slices(data: TensorDictBase, episode: Key, slice_len: int) -> SliceSampler:
+def _slices(
+    data: TensorDictBase, episode: Key, slice_len: int, windows: Iterable[Key]
+) -> SliceSampler:
     longest = int(data.get(episode).unique_consecutive(return_counts=True)[1].max())
     if slice_len > longest:
         raise UsageError(f"slice_len is {slice_len}, but the longest episode has {longest} steps.")
-    return SliceSampler(slice_len=slice_len, traj_key=unravel_key(episode), cache_values=True)
+    # The sampler marks the end of each slice in these flags, which would replace a window of one.
+    marks = {("next", name) for name in ("done", "terminated", "truncated")}.isdisjoint(windows)
+    return SliceSampler(
+        slice_len=slice_len,
+        traj_key=unravel_key(episode),
+        truncated_key=("next", "truncated") if marks else None,
+        cache_values=True,
+    )
 
 
 class _TaskText(Transform):

@@ -17,7 +17,7 @@ from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError, Vide
 from lazyclip.video import limits, paths
 from lazyclip.video.index import Ints
 from lazyclip.video.progress import for_each_file
-from lazyclip.video.source import list_files, open_source
+from lazyclip.video.source import exists, list_files, open_source
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 _EPISODES_PATH = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
@@ -38,10 +38,10 @@ class LeRobotMetadata:
     """The description of a LeRobot dataset. It reads `meta/` alone: no data and no video.
 
     Args:
-        root: The dataset's folder, which holds `meta/info.json`.
+        root: The dataset's folder or URL, which holds `meta/info.json`.
 
     Attributes:
-        root: The folder, as an absolute path.
+        root: The folder as an absolute path, or the URL.
         info: The contents of `meta/info.json`.
         version: "v2.0", "v2.1" or "v3.0".
         fps: Steps per second.
@@ -57,7 +57,7 @@ class LeRobotMetadata:
         except VideoNotFoundError:
             raise VideoNotFoundError(
                 f"{path} does not exist. Give the folder of a LeRobot dataset, which holds meta/ "
-                "and data/. Download one from the Hugging Face Hub first."
+                "and data/. For one on the Hugging Face Hub, give hf://datasets/USER/NAME."
             ) from None
         with files.expecting(path):
             storage = self.info.get("storage_format") or "parquet"
@@ -112,14 +112,11 @@ class LeRobotMetadata:
         names = ["meta/stats.json", "meta/episodes_stats.jsonl"]
         # A conversion to v2.1 can leave the older file behind, and nothing updates it.
         for name in reversed(names) if self.version == "v2.1" else names:
-            path = self._path(name)
-            try:
+            if exists(path := self._path(name)):
                 with files.expecting(path):
                     if name.endswith(".json"):
                         return _tensors(files.read_json(path))
                     return _tensors(_pooled([row["stats"] for row in files.read_json_lines(path)]))
-            except VideoNotFoundError:
-                continue
         return {}
 
     @property
@@ -213,21 +210,16 @@ class LeRobotMetadata:
 
     def _numbered_episode_tables(self) -> list[str]:
         """Count upwards, for servers that can't list a folder."""
-        found: list[str] = []
-        chunk = file = 0
+        found = [self._path(_EPISODES_PATH.format(0, 0))]  # Reading it says why, if it is absent.
+        chunk, file = 0, 1
         while True:
-            path = self._path(_EPISODES_PATH.format(chunk, file))
-            try:
-                open_source(path).stamp()
-            except VideoNotFoundError:
-                if not found:
-                    raise files.missing(path) from None
-                if not file:
-                    return found
-                chunk, file = chunk + 1, 0
-            else:
+            if exists(path := self._path(_EPISODES_PATH.format(chunk, file))):
                 found.append(path)
                 file += 1
+            elif file:
+                chunk, file = chunk + 1, 0
+            else:
+                return found
 
 
 def parquet_files(folder: str) -> list[str]:

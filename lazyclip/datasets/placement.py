@@ -41,7 +41,8 @@ def place(
     # Start times are sums of durations. If the total is off, so may any of them be.
     in_doubt = len(first) > 1 and not timeline.truncated and not abs(claimed_end - end) <= half
     ends = f"the file ends at {end:.3f} s but its metadata at {claimed_end:.3f} s"
-    on_keyframes = np.isin(first, timeline.keyframes).all()
+    # Episodes are encoded apart, so starts that all fall on keyframes vouch for the times.
+    on_keyframes = len(timeline.keyframes) < count and np.isin(first, timeline.keyframes).all()
     faults = {}
     for position, (frame, length) in enumerate(zip(first.tolist(), lengths.tolist(), strict=True)):
         start, frames = start_seconds[position], max(0, stops[position] - frame)

@@ -90,7 +90,8 @@ class Table:
             except VideoNotFoundError:
                 absent.add(self.paths[number])
 
-        for_each_file("Reading steps", read, range(first, len(self.paths)))
+        numbers = range(first, len(self.paths))
+        for_each_file("Reading steps", read, numbers, under=self._layout.metadata.root)
         return absent
 
     def _read_file(self, number: int) -> None:
