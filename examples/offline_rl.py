@@ -1,0 +1,198 @@
+"""Offline RL from video: record Pendulum episodes as MP4 files, and train IQL on their pixels.
+
+    python examples/offline_rl.py [--short] [--plot returns.png]
+
+Needs `pip install ".[examples]"`. The policy sees only frames, never the pendulum's state.
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import av
+import gymnasium
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torch import nn
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
+from torchrl.objectives import IQLLoss, SoftUpdate
+
+from lazyclip import DecodeVideoTransform, VideoClipRef
+
+SIDE = 32
+STACK = [-1, 0]  # One frame shows the angle. It takes two to show the speed.
+MAX_TORQUE = 2.0
+
+
+class Pendulum:
+    """Gymnasium's pendulum, with actions from -1 to 1 and a camera close to the rod."""
+
+    def __init__(self):
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        self.env = gymnasium.make("Pendulum-v1", render_mode="rgb_array").unwrapped
+        self.env.screen_dim = 8 * SIDE
+
+    def reset(self, seed):
+        self.env.reset(seed=seed)
+        return self.frame()
+
+    def step(self, action):
+        _, reward, *_ = self.env.step(np.array([MAX_TORQUE * action], np.float32))
+        return self.frame(), float(reward)
+
+    def frame(self):
+        self.env.last_u = None  # Or an arrow gives the last action away.
+        middle = slice(2 * SIDE, 6 * SIDE)
+        return np.asarray(Image.fromarray(self.env.render()[middle, middle]).reduce(4))
+
+
+def demonstrator(state, rng):
+    """Pumps energy until the rod is near the top, then balances. Three in ten moves are random."""
+    if rng.random() < 0.3:
+        return rng.uniform(-1, 1)
+    angle, speed = (state[0] + np.pi) % (2 * np.pi) - np.pi, state[1]
+    if abs(angle) < 0.5:
+        return np.clip(-5 * angle - speed, -1, 1)
+    energy = speed**2 / 2 + 15 * (np.cos(angle) - 1)
+    return np.clip(-energy * speed / 4, -1, 1)
+
+
+def record(path, world, seed, length):
+    """Write one episode's video, and return its transitions, which refer to that video."""
+    rng = np.random.default_rng(seed)
+    frames, actions, rewards = [world.reset(seed)], [], []
+    for _ in range(length):
+        actions.append(demonstrator(world.env.state, rng))
+        frame, reward = world.step(actions[-1])
+        frames.append(frame)
+        rewards.append(reward)
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", rate=20, options={"crf": "12", "g": "8"})
+        stream.height = stream.width = SIDE
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+
+    video = VideoClipRef.from_file(path)
+    last = torch.arange(length)[:, None] == length - 1
+    outcome = {
+        "pixels": video[1:],
+        "reward": torch.tensor(rewards)[:, None] / 10,
+        "done": last,
+        "terminated": torch.zeros_like(last),
+    }
+    action = torch.tensor(actions, dtype=torch.float32)[:, None]
+    return TensorDict(pixels=video[:-1], action=action, next=outcome, batch_size=[length])
+
+
+class Network(nn.Module):
+    """An MLP over the darkness of the newest frame, its change, and any further inputs."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.eye = nn.Sequential(nn.Linear(2 * SIDE**2, 128), nn.LayerNorm(128), nn.ReLU())
+        self.head = MLP(128 + inputs, outputs, num_cells=[128, 128], activation_class=nn.ReLU)
+
+    def forward(self, pixels, *others):
+        before, now = (1 - pixels[..., 1, :, :].flatten(-2) / 255).unbind(-2)
+        return self.head(self.eye(torch.cat([now, 3 * (now - before)], -1)), *others)
+
+
+def make_loss():
+    actor = ProbabilisticActor(
+        TensorDictModule(
+            nn.Sequential(Network(0, 2), NormalParamExtractor(scale_lb=0.1)),
+            in_keys=["pixels"],
+            out_keys=["loc", "scale"],
+        ),
+        in_keys=["loc", "scale"],
+        distribution_class=TanhNormal,
+        # Wider than the actions, since one on the bound would have no finite log-probability.
+        distribution_kwargs={"low": -1.5, "high": 1.5},
+    )
+    quality = ValueOperator(Network(1, 1), in_keys=["pixels", "action"])
+    value = ValueOperator(Network(0, 1), in_keys=["pixels"])
+    loss = IQLLoss(actor, quality, value, temperature=3.0, expectile=0.7)
+    loss.make_value_estimator(gamma=0.95)
+    return actor, loss
+
+
+def evaluate(policy, worlds, length):
+    """The mean return of `policy`, which maps stacks of frames to actions."""
+    now = np.stack([world.reset(10_000 + seed) for seed, world in enumerate(worlds)])
+    before, total = now, 0.0
+    for _ in range(length):
+        actions = policy(torch.from_numpy(np.stack([before, now], 1)).movedim(-1, -3))
+        frames, rewards = zip(*map(Pendulum.step, worlds, actions.tolist()), strict=True)
+        before, now, total = now, np.stack(frames), total + np.mean(rewards)
+    return total
+
+
+def plot(path, returns, random_return):
+    figure = Figure(figsize=(6, 3.4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(list(returns), list(returns.values()), marker="o", label="IQL from video")
+    axes.axhline(random_return, color="gray", linestyle="--", label="Random policy")
+    axes.set(xlabel="Gradient steps", ylabel="Mean return", title="Pendulum from pixels")
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--short", action="store_true", help="a few seconds: too few to learn")
+    parser.add_argument("--plot", default="offline_rl.png", help="where the plot goes")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args(argv)
+    episodes, updates, trials, horizon = (3, 10, 2, 20) if args.short else (200, 2000, 10, 200)
+    torch.manual_seed(args.seed)
+    worlds = [Pendulum() for _ in range(trials)]
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{episode}.mp4") for episode in range(episodes)]
+        steps = torch.cat([record(path, worlds[0], seed, 80) for seed, path in enumerate(paths)])
+        size = sum(path.stat().st_size for path in paths)
+        print(f"Recorded {len(steps):,} steps in {size / 1e6:.1f} MB of video")
+        buffer = TensorDictReplayBuffer(
+            storage=LazyTensorStorage(len(steps)),
+            batch_size=128,
+            transform=DecodeVideoTransform(
+                in_keys=["pixels", ("next", "pixels")], offsets=STACK, cache_bytes=64 << 20
+            ),
+        )
+        buffer.extend(steps)
+
+        actor, loss = make_loss()
+        optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3, fused=True)
+        target = SoftUpdate(loss, tau=0.02)
+
+        @torch.no_grad()
+        def policy(pixels):
+            distribution = actor.get_dist(TensorDict(pixels=pixels, batch_size=len(pixels)))
+            return distribution.deterministic_sample[:, 0].clamp(-1, 1)
+
+        random_return = evaluate(lambda pixels: torch.rand(len(pixels)) * 2 - 1, worlds, horizon)
+        print(f"Random policy: return {random_return:.0f}")
+        returns = {0: evaluate(policy, worlds, horizon)}
+        for update in range(1, updates + 1):
+            losses = loss(buffer.sample())
+            optimizer.zero_grad()
+            (losses["loss_actor"] + losses["loss_qvalue"] + losses["loss_value"]).backward()
+            optimizer.step()
+            target.step()
+            if update % (updates // 5) == 0:
+                returns[update] = evaluate(policy, worlds, horizon)
+                print(f"Step {update}: return {returns[update]:.0f}", flush=True)
+
+    plot(args.plot, returns, random_return)
+    return returns[updates], random_return
+
+
+if __name__ == "__main__":
+    main()

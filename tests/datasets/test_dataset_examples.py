@@ -1,0 +1,43 @@
+import runpy
+
+import numpy as np
+import pytest
+from numbered import TESTS
+
+from lazyclip import load_lerobot
+
+EXAMPLES = TESTS.parent / "examples"
+
+
+def example(name):
+    return runpy.run_path(str(EXAMPLES / name))
+
+
+def test_offline_rl_records_trains_evaluates_and_plots(tmp_path):
+    for package in ("gymnasium", "pygame", "matplotlib"):
+        pytest.importorskip(package)
+    plot = tmp_path / "returns.png"
+    returns = example("offline_rl.py")["main"](["--short", "--plot", str(plot)])
+
+    # Each of 20 steps costs between 0 and 16.3.
+    assert all(-326 < value < 0 for value in returns)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_sequence_training_learns():
+    errors = example("sequence_training.py")["main"](["--short"])
+    assert np.mean(errors[-5:]) < np.mean(errors[:5]) / 2
+
+
+def test_own_recordings_get_the_nearest_frames():
+    gaps = example("own_recordings.py")["main"]()
+    # Half a frame, and the 10 ms to which the lamp rounds.
+    assert gaps["front"] <= 1 / 60 + 0.011 and gaps["wrist"] <= 1 / 24 + 0.011
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_the_benchmark_writes_a_dataset_that_opens(tmp_path, monkeypatch, version):
+    monkeypatch.syspath_prepend(EXAMPLES / "benchmarks")
+    example("benchmarks/lerobot_open.py")["prepare"](tmp_path / "dataset", version, 2)
+    frames = load_lerobot(tmp_path / "dataset")["observation", "image", "top"].frame_index
+    assert frames.tolist() == [*range(1000)] * 2
