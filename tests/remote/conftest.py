@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 
 import pytest
 from remote.range_server import RangeServer
@@ -9,17 +10,53 @@ from lazyclip.video.remote import source, urls
 
 
 @pytest.fixture(autouse=True)
-def loopback_only(monkeypatch):
+def loopback_only(monkeypatch, tmp_path):
     """No proxy, credential or option of the user's applies, and retries don't wait long."""
     config = pytest.importorskip("fsspec.config")
     pytest.importorskip("aiohttp")
+    theirs = ("AWS_", "FSSPEC_", "GCE_", "GOOGLE_", "HF_", "LAZYCLIP_REMOTE_", "LAZYCLIP_RANGE_")
     for name in list(os.environ):
-        if name.lower().endswith("_proxy") or name.startswith(("AWS_", "FSSPEC_", "HF_")):
+        if name.lower().endswith("_proxy") or name.startswith(theirs):
             monkeypatch.delenv(name)
     for scheme in list(config.conf):
         monkeypatch.delitem(config.conf, scheme)
+    # These keep the clouds' clients from asking a metadata server, or reading the user's files.
+    for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "GCSFS_NO_TELEMETRY"):
+        monkeypatch.setenv(name, "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / "absent"))
     monkeypatch.setattr(source, "FIRST_WAIT_SECONDS", 0.001)
     monkeypatch.setattr(urls, "_given", {})
+
+    strangers = []
+
+    def on_loopback(call, host_of):
+        def guarded(*args, **kwargs):
+            if (host := host_of(*args)) != "127.0.0.1":
+                strangers.append(host)
+                raise OSError(f"{host} is not loopback")
+            return call(*args, **kwargs)
+
+        return guarded
+
+    def peer(sock, address):
+        return address[0] if isinstance(address, tuple) else "127.0.0.1"
+
+    monkeypatch.setattr(socket, "getaddrinfo", on_loopback(socket.getaddrinfo, lambda h, *_: h))
+    monkeypatch.setattr(socket.socket, "connect", on_loopback(socket.socket.connect, peer))
+    yield
+    assert not strangers
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    """Sets a scheme's storage options, as fsspec's configuration files do."""
+    from fsspec.config import conf
+
+    def set_options(scheme, **options):
+        monkeypatch.setitem(conf, scheme, options)
+
+    return set_options
 
 
 @pytest.fixture

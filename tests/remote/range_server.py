@@ -1,6 +1,5 @@
 """A loopback HTTP server over a folder, which logs its requests and injects faults."""
 
-import hashlib
 import re
 import socket
 import struct
@@ -33,6 +32,9 @@ class RangeServer(ThreadingHTTPServer):
         self.faults = []
         self.ranges = self.etags = True
         self.longest = None  # A cap on the length of a response.
+        self.missing = 404
+        self.locate = lambda path: path  # From a URL's path to a file's.
+        self.api = lambda path: None  # May return JSON, which no log or fault applies to.
         self.before = lambda handler: None  # May block, or return (status, headers, body).
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -59,8 +61,9 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def answer(self, status, headers=None, body=b""):
-        self.server.log.append(Logged(self.path, dict(self.headers), len(body)))
+    def answer(self, status, headers=None, body=b"", log=True):
+        if log:
+            self.server.log.append(Logged(self.path, dict(self.headers), len(body)))
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, str(value))
@@ -70,6 +73,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, fault = self.server, None
+        name = unquote(self.path.partition("?")[0])
+        if text := server.api(name):
+            return self.answer(200, {"Content-Type": "application/json"}, text.encode(), log=False)
         with suppress(IndexError):
             fault = server.faults.pop(0)
         if answer := server.before(self):
@@ -83,21 +89,23 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return self.connection.close()
 
-        path = server.folder / unquote(self.path.partition("?")[0]).lstrip("/")
+        path = server.folder / server.locate(name).lstrip("/")
         if not path.is_file():
-            return self.answer(404)
-        data = path.read_bytes()
-        headers = {"ETag": f'"{hashlib.md5(data).hexdigest()}"'} if server.etags else {}
+            return self.answer(server.missing)
+        size, written = path.stat().st_size, path.stat().st_ctime_ns
+        headers = {"ETag": f'"{size}-{written}"'} if server.etags else {}
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if not asked or not server.ranges:
-            return self.answer(200, headers, data)
-        start, stop = int(asked[1]), min(int(asked[2] or len(data)) + 1, len(data))
-        if start >= len(data):
-            return self.answer(416, {"Content-Range": f"bytes */{len(data)}"})
+            return self.answer(200, headers, path.read_bytes())
+        start, stop = int(asked[1]), min(int(asked[2] or size) + 1, size)
+        if start >= size:
+            return self.answer(416, {"Content-Range": f"bytes */{size}"})
         start += fault == "shifted"
-        stop = min(stop, start + (server.longest or len(data)))
-        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
-        body = data[start:stop]
+        stop = min(stop, start + (server.longest or size))
+        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+        with path.open("rb") as file:
+            file.seek(start)
+            body = file.read(stop - start)
         if fault == "cut":  # The connection drops midway.
             headers["Content-Length"], self.close_connection = len(body), True
         if fault in ("cut", "short"):
