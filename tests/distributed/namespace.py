@@ -11,13 +11,17 @@ from numbered import TESTS
 EXAMPLES = TESTS.parent / "examples"
 
 # Brings loopback up (SIOCSIFFLAGS), which needs no `ip` command, and then runs the arguments.
+# Names come from /etc/hosts alone, because torch asks DNS for the names of its peers.
 _ENTER = """
-import fcntl, os, socket, struct, sys
+import fcntl, os, socket, struct, subprocess, sys, tempfile
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))
+with tempfile.NamedTemporaryFile("w") as names:
+    print("hosts: files", file=names, flush=True)
+    subprocess.run(["mount", "--bind", names.name, "/etc/nsswitch.conf"], check=True)
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """
+_UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
 # Its own process namespace too, so that no daemon outlives the test.
-_UNSHARE = ["unshare", "--map-root-user", "--net"]
 _CONTAINED = ["--pid", "--mount-proc", "--kill-child"]
 
 
@@ -38,7 +42,11 @@ def run_isolated(*arguments, **env):
     if _prefix() is None:
         pytest.skip("unshare can't make a network namespace here")
     path = os.pathsep.join(map(str, [TESTS, TESTS.parent, os.environ.get("PYTHONPATH", "")]))
-    inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.lower().endswith("_proxy") and not name.startswith("RAY_")
+    }
     done = subprocess.run(
         [*_prefix(), *map(str, arguments)],
         env=inherited | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | env,

@@ -67,6 +67,8 @@ def decode():
 
 
 with example["local_cluster"]():
+    ray = example["ray"]
+    assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     index()
     example["run"](scratch / "recorded")
     decode()

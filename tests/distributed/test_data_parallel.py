@@ -10,7 +10,8 @@ from lazyclip.distributed import episodes_for_rank
 
 
 def test_ranks_take_disjoint_episodes_and_resume_with_the_same_samples(tmp_path):
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--master-addr=127.0.0.1", "--master-port=29500"]
     script = [EXAMPLES / "data_parallel.py", tmp_path, "--steps=11", "--save-every=6"]
     for _ in range(2):  # The first run goes five steps past its checkpoint, as if it had crashed.
         run_isolated(*launch, *script, GLOO_SOCKET_IFNAME="lo")
