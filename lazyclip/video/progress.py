@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from lazyclip.video.paths import is_url
-from lazyclip.video.remote.pool import map_remote
-from lazyclip.video.threads import run_all
+from lazyclip.video.remote.pool import map_files
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,14 +34,9 @@ def for_each_file(
     *,
     under: str = "",
 ) -> list[R]:
-    """Map `work` over files, with a bar: on the decoding threads, or for URLs on the network's.
-
-    Items are paths or addresses. If they are something else, `under` is the folder of their files.
-    """
+    """`map_files`, with a bar."""
     if len(items) <= 1:
         return [work(item) for item in items]
-    places = [under, *(getattr(item, "path", item) for item in items)]
-    remote = any(isinstance(place, str) and is_url(place) for place in places)
     with progress(label, len(items), "file") as advance:
 
         def step(item: T) -> R:
@@ -51,4 +44,4 @@ def for_each_file(
             advance(1)
             return result
 
-        return map_remote(step, items) if remote else run_all(step, items, threads)
+        return map_files(step, items, threads, under=under)

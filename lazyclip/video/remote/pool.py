@@ -38,9 +38,14 @@ def map_remote(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
             future.cancel()
 
 
-def map_files(work: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> list[R]:
-    """`run_all`, or `map_remote` if any item is a URL or the address of one."""
-    names = (getattr(item, "path", item) for item in items)
-    if any(isinstance(name, str) and is_url(name) for name in names):
+def map_files(
+    work: Callable[[T], R], items: Sequence[T], threads: int | None = None, *, under: str = ""
+) -> list[R]:
+    """Map `work` over files: on the decoding threads, or for URLs on the network's.
+
+    Items are paths or addresses. If they are something else, `under` is the folder of their files.
+    """
+    places = [under, *(getattr(item, "path", item) for item in items)]
+    if any(isinstance(place, str) and is_url(place) for place in places):
         return map_remote(work, items)
     return run_all(work, items, threads)
