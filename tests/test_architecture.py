@@ -1,4 +1,4 @@
-"""Imports point one way, and the public surface changes only on purpose."""
+"""Imports point one way."""
 
 import ast
 from pathlib import Path

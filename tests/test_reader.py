@@ -52,7 +52,7 @@ def test_any_slice_of_a_file_is_one_read(name, monkeypatch):
 
 def test_each_distinct_frame_is_decoded_once(steps, monkeypatch):
     batch = TensorDict(a=steps["frame"][[3, 3, 4, 50]], b=steps["frame"][[4, 5, 50, 3]])
-    converted = spy(monkeypatch, PyAVDecoder, "planes")
+    converted = spy(monkeypatch, PyAVDecoder, "fill")
 
     DecodeVideoTransform(in_keys=["a", "b"], offsets=[0, 1])(batch)
 
@@ -120,7 +120,7 @@ def test_dtype_casts_without_scaling(steps, dtype):
 def test_the_frame_cache_is_bounded(steps, monkeypatch, cache_bytes, second_time):
     transform = DecodeVideoTransform(in_keys=["frame"], cache_bytes=cache_bytes)
     transform(steps[30:50])["frame"].zero_()
-    converted = spy(monkeypatch, PyAVDecoder, "planes")
+    converted = spy(monkeypatch, PyAVDecoder, "fill")
 
     batch = transform(steps[30:50])
 
@@ -188,7 +188,7 @@ def test_cores_are_shared_among_ranks_and_workers(monkeypatch):
     ],
 )
 def test_limits_refuse_before_decoding(episodes, monkeypatch, variable, value):
-    converted = spy(monkeypatch, PyAVDecoder, "planes")
+    converted = spy(monkeypatch, PyAVDecoder, "fill")
     monkeypatch.setenv(variable, value)
     with pytest.raises(UsageError, match=rf"0\.mp4.*{variable}"):
         VideoClipRef.from_file(episodes[0]).decode()

@@ -99,6 +99,9 @@ class CudaOutput:
     def working(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self._stream)
 
+    def row(self, target: Target) -> None:
+        return None
+
     def write(self, planes: Any, targets: Sequence[Target]) -> None:
         if not isinstance(planes, torch.Tensor):
             shape, dtype = (len(planes), *planes[0].shape), getattr(torch, planes[0].dtype.name)

@@ -32,6 +32,9 @@ class Output(Protocol):
     def working(self) -> AbstractContextManager[Any]:
         """Entered by each thread while it decodes and writes."""
 
+    def row(self, target: Target) -> np.ndarray | None:
+        """The memory of one row, if a decoder can write to it."""
+
     def write(self, planes: Any, targets: Sequence[Target]) -> None: ...
 
     def finish(self) -> list[torch.Tensor]: ...
@@ -54,13 +57,16 @@ class HostOutput:
     def working(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def row(self, target: Target) -> np.ndarray:
+        return self._arrays[target[0]][target[1]]
+
     def write(self, planes: Any, targets: Sequence[Target]) -> None:
         if not self._casts and isinstance(planes, np.ndarray) and planes.nbytes <= _SMALL_FRAME:
             data, size = planes.tobytes(), planes.nbytes
             for batch, row in targets:
                 self._bytes[batch][row * size : (row + 1) * size] = data
             return
-        written = None
+        written = planes if isinstance(planes, np.ndarray) and planes.flags.c_contiguous else None
         for batch, row in targets:
             frame = self._arrays[batch][row]
             if written is not None and written.dtype == frame.dtype:

@@ -215,16 +215,24 @@ class Reader:
         asked = self.backend == "torchcodec" and picture.dtype != "float32"
         backend = "torchcodec" if part.on_gpu or asked else "pyav"
         where = device if part.on_gpu else decoders.CPU
+        rows = {}
+        if not whole and picture.channels == 3 and video.values is None:
+            rows = {at: output.row(part.targets[at][0]) for at in run.wanted.values()}
         with no_fork(), output.working(), decoders.borrow(video.index, backend, where) as decoder:
-            frames = decode_run(video, run, fetch, decoder, vet=not part.on_gpu, interleaved=whole)
-            for position, planes in frames:
+            for position, planes in decode_run(
+                video, run, fetch, decoder, vet=not part.on_gpu, interleaved=whole, rows=rows
+            ):
+                targets = part.targets[position]
                 if whole:
                     planes = geometry.resize(geometry.upright(planes, picture), size)
+                elif planes is rows.get(position):
+                    targets = targets[1:]
                 elif planes[0].shape != size:  # The stream changed size midway.
                     planes = geometry.resize(np.stack(planes), size)
                 if video.values is not None:
                     planes = video.values.take(planes, mode="clip")
-                output.write(planes, part.targets[position])
+                if targets:
+                    output.write(planes, targets)
                 if self._cache is not None:
                     is_tensor = isinstance(planes, torch.Tensor)
                     kept = planes.contiguous() if is_tensor else np.array(planes, order="C")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from lazyclip.errors import DamagedVideoError, VideoChangedError
@@ -41,6 +41,7 @@ def _wanted(
     packets: Iterable[Packet],
     pending: dict[int, int],
     interleaved: bool,
+    rows: Mapping[int, Any],
 ) -> Iterator[tuple[int, Any]]:
     """Yield the frames whose ranks are in `pending`, and take them out of it."""
     latest = -1
@@ -51,16 +52,28 @@ def _wanted(
             raise CodecError("its pictures come out in another order than their timestamps")
         latest = rank
         if rank in pending:
-            planes = decoder.planes(frame, index.picture, interleaved)
+            planes = rows.get(pending[rank])
+            if planes is None or not decoder.fill(frame, planes):
+                planes = decoder.planes(frame, index.picture, interleaved)
             yield pending.pop(rank), planes
     if pending:
         raise CodecError("the codec gave no picture")
 
 
 def decode_run(
-    video: Video, run: Run, fetch: Fetch, decoder: Decoder, *, vet: bool, interleaved: bool
+    video: Video,
+    run: Run,
+    fetch: Fetch,
+    decoder: Decoder,
+    *,
+    vet: bool,
+    interleaved: bool,
+    rows: Mapping[int, Any] = {},
 ) -> Iterator[tuple[int, Any]]:
     """Yield the position in the request and the planes of each wanted frame.
+
+    Where it can, a frame is converted into the array that `rows` has for its position, and that
+    very array is yielded.
 
     A decoder that would hide damage gets PyAV as a second opinion: whenever it fails, and with
     `vet`, the first time that each packet is used.
@@ -71,7 +84,7 @@ def decode_run(
     try:
         packets: Iterable[Packet] = _label(index, numbers, fetch.packets(numbers))
         if decoder.reports_damage:
-            yield from _wanted(index, decoder, packets, pending, interleaved)
+            yield from _wanted(index, decoder, packets, pending, interleaved, rows)
             return
         packets = list(packets)
         if vet and not video.vetted[numbers].all():
@@ -79,10 +92,10 @@ def decode_run(
                 deque(second.decode(packets), maxlen=0)
             video.vetted[numbers] = True
         try:
-            yield from _wanted(index, decoder, packets, pending, interleaved)
+            yield from _wanted(index, decoder, packets, pending, interleaved, rows)
         except CodecError:
             with decoders.borrow(index, "pyav") as second:
-                yield from _wanted(index, second, packets, pending, interleaved)
+                yield from _wanted(index, second, packets, pending, interleaved, rows)
     except PacketChanged:
         raise VideoChangedError(
             f"{video.name}: the bytes of {_frames(index, run)} have changed since the file was "

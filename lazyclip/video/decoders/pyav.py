@@ -10,15 +10,14 @@ from typing import Any, cast
 import av
 import numpy as np
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from lazyclip.video import limits
 from lazyclip.video.decoders.base import CodecError, Packet
+from lazyclip.video.decoders.swscale import BICUBIC, Converter, Kind, converter_for
 from lazyclip.video.index import Codec, Picture
 
-# What FFmpeg's command line and torchcodec upsample chroma with.
-_BICUBIC = Interpolation.BICUBIC
 _SMALL_PLANE = 32 << 10
 _PLANAR_SHORTCUTS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
@@ -100,7 +99,7 @@ def _planar_shortcut_is_exact(name: str, width: int, height: int) -> bool:
     for seed, plane in enumerate(frame.planes):
         plane.update(np.random.default_rng(seed).bytes(plane.buffer_size))
     planar, packed = (
-        VideoReformatter().reformat(frame, format=target, interpolation=_BICUBIC, threads=1)
+        VideoReformatter().reformat(frame, format=target, interpolation=BICUBIC, threads=1)
         for target in ("gbrp", "rgb24")
     )
     return np.array_equal(planar.to_ndarray(), packed.to_ndarray())
@@ -112,6 +111,8 @@ class PyAVDecoder:
     def __init__(self, codec: Codec) -> None:
         self._context = open_context(codec)
         self._reformatter = VideoReformatter()
+        self._kind: tuple[Any, ...] = ()
+        self._converter: Converter | None = None
 
     def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, av.VideoFrame]]:
         context = self._context
@@ -128,9 +129,17 @@ class PyAVDecoder:
 
     def _convert(self, frame: av.VideoFrame, name: str) -> av.VideoFrame:
         try:
-            return self._reformatter.reformat(frame, format=name, interpolation=_BICUBIC, threads=1)
+            return self._reformatter.reformat(frame, format=name, interpolation=BICUBIC, threads=1)
         except av.FFmpegError as error:
             raise CodecError(f"its colours can't be converted: {error.strerror}") from error
+
+    def fill(self, frame: av.VideoFrame, row: NDArray[Any]) -> bool:
+        kind = (frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range)
+        if kind != self._kind:
+            self._converter, self._kind = converter_for(Kind(*kind)), kind
+        if self._converter is None or frame.interlaced_frame:
+            return False
+        return self._converter.convert(frame, row)
 
     def planes(self, frame: av.VideoFrame, picture: Picture, interleaved: bool) -> Any:
         name = frame.format.name

@@ -107,6 +107,9 @@ class TorchCodecDecoder:
         for frame in self._decoder.drain():
             yield frame.pts, frame
 
+    def fill(self, frame: Any, row: Any) -> bool:
+        return False
+
     def planes(self, frame: Any, picture: Picture, interleaved: bool) -> Any:
         if picture.channels == 1:
             if picture.dtype == "float32":

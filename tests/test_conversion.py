@@ -1,0 +1,68 @@
+"""Frames converted straight into the batch equal those that PyAV converts."""
+
+import sys
+
+import av
+import numpy as np
+import pytest
+import torch
+from numbered import play
+from tensordict import TensorDict
+
+from lazyclip import DecodeVideoTransform, VideoClipRef
+from lazyclip.video.decoders import swscale
+
+
+def write_noise(path, pix_fmt, size, colorspace=2, color_range=0):
+    rng = np.random.default_rng(0)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264rgb" if pix_fmt == "rgb24" else "libx264", rate=30)
+        stream.height, stream.width = size
+        stream.pix_fmt = pix_fmt
+        if pix_fmt != "rgb24":
+            stream.codec_context.colorspace = colorspace
+            stream.codec_context.color_range = color_range
+        for _ in range(5):
+            noise = rng.integers(256, size=(*size, 3), dtype=np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(noise, format="rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize("size", [(2, 16), (18, 48), (84, 84), (30, 40), (130, 144)])
+@pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuv422p", "rgb24"])
+def test_every_colour_space_and_width_equals_playback(tmp_path, pix_fmt, size):
+    colours = [(2, 0), (1, 1), (1, 2), (6, 2), (9, 1)]
+    paths = [write_noise(tmp_path / f"{s}{r}.mp4", pix_fmt, size, s, r) for s, r in colours]
+    expected = torch.cat([play(path) for path in paths])
+    # Rows are written out of order, so a write past one row's end would spoil a finished one.
+    order = torch.randperm(len(expected))
+
+    assert torch.equal(VideoClipRef.from_files(paths)[order].decode(), expected[order])
+
+
+@pytest.mark.parametrize("dtypes", [(torch.uint8, torch.float32), (torch.int16, torch.uint8)])
+def test_a_frame_wanted_in_two_dtypes(episodes, dtypes):
+    a, b = (VideoClipRef.from_file(episodes[0], dtype=dtype) for dtype in dtypes)
+
+    batch = DecodeVideoTransform(in_keys=["a", "b"])(TensorDict(a=a, b=b))
+
+    for key, dtype in zip("ab", dtypes, strict=True):
+        torch.testing.assert_close(batch[key], play(episodes[0]).to(dtype), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="elsewhere the slower route may be the only one"
+)
+def test_planar_rgb_takes_the_direct_route():
+    assert swscale.converter_for(swscale.Kind("gbrp", 84, 84, 0, 2)) is not None
+
+
+def test_without_the_library_frames_are_the_same(tmp_path, monkeypatch):
+    def unreachable(keep_gil):
+        raise AttributeError("function 'sws_scale' not found")
+
+    monkeypatch.setattr(swscale, "_library", unreachable)
+    for pix_fmt in ("yuv420p", "rgb24"):
+        path = write_noise(tmp_path / f"{pix_fmt}.mp4", pix_fmt, (22, 80))  # No other test's size.
+        assert torch.equal(VideoClipRef.from_file(path).decode(), play(path))
