@@ -43,6 +43,28 @@ class _Files:
     created: list[str] = field(default_factory=list)
     seek_points: list[tuple[int, int]] = field(default_factory=list)
 
+    def create(self, name: str) -> None:
+        self.created.append(name)  # Beforehand: an error or Ctrl-C may come once the file exists.
+        try:
+            _write(name, 0, b"", os.O_CREAT | os.O_EXCL)
+        except FileExistsError:
+            self.created.remove(name)
+            raise
+
+    def roll_back(self) -> bool:
+        """Take back what is not committed, and say whether nothing is left in the way."""
+        try:
+            if self.frames:
+                os.truncate(self.path + VIDEO, self.video_bytes)
+                os.truncate(self.path + INDEX, self.index_bytes)
+                return True
+            for name in reversed(self.created):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(name)
+        except OSError:
+            return False
+        return not any(os.path.lexists(self.path + suffix) for suffix in (VIDEO, INDEX))
+
 
 @dataclass
 class _Staged:
@@ -105,22 +127,14 @@ class TrackWriter:
             (files.path + VIDEO, files.video_bytes, video_head + data),
         ):
             if not files.frames:
-                _write(name, 0, b"", os.O_CREAT | os.O_EXCL)
-                files.created.append(name)
+                files.create(name)
             _write(name, offset, content)
 
-    def abort(self) -> None:
-        """Take back what was staged. The next frame will be a keyframe."""
+    def abort(self) -> bool:
+        """Take back what was staged, and say whether the track can go on, from a keyframe."""
         self._encoder = None
         staged, self._staged = self._staged, []
-        for files in (item.files for item in staged):
-            with contextlib.suppress(OSError):
-                if files.frames:
-                    os.truncate(files.path + VIDEO, files.video_bytes)
-                    os.truncate(files.path + INDEX, files.index_bytes)
-                else:
-                    for name in reversed(files.created):
-                        os.unlink(name)
+        return all([item.files.roll_back() for item in staged])
 
     def commit(self) -> None:
         staged, self._staged = self._staged, []

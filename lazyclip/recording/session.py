@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -71,7 +71,8 @@ class Session:
                 raise
         return self.writer.write(steps)
 
-    def receive(self, references: Any) -> None:
+    @contextlib.contextmanager
+    def receiving(self, references: Any) -> Iterator[None]:
         """Take note of references that were recorded elsewhere, on their way to the storage."""
         run, arrived = self.holder.run, census.segments_of(references, self.settings.reach)
         reached: dict[str, int] = {}
@@ -83,7 +84,8 @@ class Session:
             elif track.run not in self.runs | self._lent:
                 holds.mark_lent(self.settings.folder, track.run)
                 self._lent.add(track.run)
-        self.writer.rows_under_way(arrived)
+        with self.writer.rows_under_way(arrived):
+            yield
         self.keep(s for s, track in arrived.items() if track.run != run)
         self.delivered |= reached
 

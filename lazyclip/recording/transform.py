@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn, Self
 
@@ -160,13 +161,12 @@ class RecordVideoTransform(Transform):
         if not tensordict.batch_size.numel():
             return None if keys else tensordict
         steps = Steps(tensordict, keys, self._traj_key) if keys else None
-        self._session.pruner.tick(self._session)
-        if len(keys) < len(found):
-            self._session.receive(found)
-        if steps is None:
-            return tensordict
-        self._check_order()
-        written = self._session.write(steps)
+        with self._session.receiving(found) if len(keys) < len(found) else nullcontext():
+            self._session.pruner.tick(self._session)
+            if steps is None:
+                return tensordict
+            self._check_order()
+            written = self._session.write(steps)
         if written.jumps:
             self._warn_of_padding("A step's next frame is not the frame of the step after it")
         if written.cut_short:

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import itertools
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,6 +57,7 @@ class Writer:
         self._formats: list[Format] | None = None
         # Per thread and track: the first segment of the rows that may not be stored yet.
         self._unstored: dict[threading.Thread, dict[str, int]] = {}
+        self._arriving: dict[threading.Thread, dict[str, int]] = {}
 
     def write(self, steps: Steps) -> Written:
         formats = [camera.format for camera in steps.cameras]
@@ -108,8 +109,8 @@ class Writer:
         try:
             _run_to_the_end(stage, list(work), self._settings, pixels >= _WORTH_THREADS)
         except BaseException:
-            for writer in work:
-                writer.abort()
+            stuck = {writer for writer in work if not writer.abort()}
+            self._abandon(lane for lane in tracks if not stuck.isdisjoint(tracks[lane]))
             raise
         try:
             for writer in work:
@@ -118,10 +119,13 @@ class Writer:
             self._tracks |= tracks
         except BaseException:
             # Readers may have seen some of these frames, so their numbers can't be used again.
-            for lane in tracks:
-                self._lanes.pop(lane, None)
-                self._tracks.pop(lane, None)
+            self._abandon(tracks)
             raise
+
+    def _abandon(self, numbers: Iterable[int]) -> None:
+        for lane in numbers:
+            self._lanes.pop(lane, None)
+            self._tracks.pop(lane, None)
 
     def _first_needed(self, writer: TrackWriter) -> int:
         return max(writer.length - 1 - self._settings.reach, 0) // self._settings.segment_frames
@@ -131,9 +135,9 @@ class Writer:
         writers = itertools.chain.from_iterable(self._tracks.values())
         held = {writer.track.id: self._first_needed(writer) for writer in writers}
         self._unstored = {thread: t for thread, t in self._unstored.items() if thread.is_alive()}
-        for unstored in self._unstored.values():
-            held |= {track: min(first, held.get(track, first)) for track, first in unstored.items()}
-        self._holder.update(tracks=held)
+        self._holder.update(
+            tracks=_earliest(held, *self._unstored.values(), *self._arriving.values())
+        )
 
     def _explain(self, error: OSError) -> VideoAccessError:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -145,11 +149,23 @@ class Writer:
         explained.errno = error.errno
         return explained
 
-    def rows_under_way(self, segments: Collection[Segment]) -> None:
-        """Hold what rows recorded earlier need, until the calling thread has stored them."""
+    @contextlib.contextmanager
+    def rows_under_way(self, segments: Collection[Segment]) -> Iterator[None]:
+        """Hold what rows recorded earlier need, until the calling thread has stored them.
+
+        The thread may prune or write inside the block, which otherwise ends its hold.
+        """
+        thread, firsts = threading.current_thread(), dict(sorted(segments, reverse=True))
         with self._lock, contextlib.suppress(OSError):
-            self._unstored[threading.current_thread()] = dict(sorted(segments, reverse=True))
+            self._unstored.pop(thread, None)
+            self._arriving[thread] = firsts
             self._hold()
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._arriving[thread]
+                self._unstored[thread] = _earliest(firsts, self._unstored.get(thread, {}))
 
     def rows_stored(self) -> None:
         """Note that the calling thread has no rows on their way to the storage."""
@@ -160,7 +176,7 @@ class Writer:
     def close_unused(self, live_tracks: Collection[str]) -> bool:
         """Close the lanes that no row points into, and say whether there were any."""
         with self._lock:
-            used = set(live_tracks).union(*self._unstored.values())
+            used = set(live_tracks).union(*self._unstored.values(), *self._arriving.values())
             idle = [n for n, ws in self._tracks.items() if used.isdisjoint(w.track.id for w in ws)]
             for lane in idle:
                 self._close(lane)
@@ -177,6 +193,10 @@ class Writer:
         with self._lock:
             for lane in list(self._tracks):
                 self._close(lane)
+
+
+def _earliest(*holds: dict[str, int]) -> dict[str, int]:
+    return dict(sorted((pair for held in holds for pair in held.items()), reverse=True))
 
 
 def _run_to_the_end(

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from numbered import draw
 from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import Categorical, Composite, LazyTensorStorage, ReplayBuffer, Unbounded
+from torchrl.envs import EnvBase
 
 from lazyclip import RecordVideoTransform
 
@@ -63,3 +64,34 @@ def check_windows(batch, offsets):
 
 def videos(folder):
     return sorted(Path(folder).glob("*.mkv"))
+
+
+class Counting(EnvBase):
+    """Episodes of seven steps, whose frames count up from `first`."""
+
+    def __init__(self, first=0):
+        super().__init__()
+        self.number = first - 1
+        count = Unbounded((), dtype=torch.int64)
+        pixels = Unbounded((3, *SIZE), dtype=torch.uint8)
+        self.observation_spec = Composite(
+            pixels=pixels, number=count, start=count.clone(), last=count.clone()
+        )
+        self.action_spec, self.reward_spec = Categorical(2), Unbounded((1,))
+
+    def _observe(self):
+        self.number += 1
+        values = {"number": self.number, "start": self.start, "last": self.start + 7}
+        return TensorDict(pixels=frames(self.number), **values)
+
+    def _reset(self, tensordict):
+        self.start = self.number + 1
+        return self._observe()
+
+    def _step(self, tensordict):
+        seen = self._observe()
+        done = (seen["number"] == seen["last"])[None]
+        return seen.update({"reward": torch.ones(1), "done": done, "terminated": done})
+
+    def _set_seed(self, seed):
+        pass
