@@ -1,0 +1,236 @@
+"""Size and speed of a recording buffer, beside raw tensors and CompressedListStorage.
+
+    python examples/benchmarks/recording.py [WORKLOAD ...] [--threads 2]
+    python examples/benchmarks/recording.py camera --coding crf=23 --coding codec=vp9,crf=40
+
+Every buffer is given the same steps, each with its next observation. Buffers take turns, both
+at writing and at sampling, and samples are compared with the frames that went in.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from footage import DEFAULT_FOLDER, camera_frames
+from PIL import Image
+from tensordict import TensorDict
+from torchrl.data import CompressedListStorage, LazyTensorStorage, ReplayBuffer
+from workloads import machine
+
+from lazyclip import RecordVideoTransform
+
+try:
+    import ale_py
+    import gymnasium
+    import zstandard
+except ImportError as error:
+    raise SystemExit(f'This needs {error.name}: pip install ".[examples]"') from None
+
+NEXT = ("next", "pixels")
+STEPS_PER_EXTEND = 256
+
+
+def atari(game: str, gray: bool, count: int) -> list[np.ndarray]:
+    """Episodes of random play, with four emulator frames to a step as in DQN."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    gymnasium.register_envs(ale_py)
+    env = gymnasium.make(f"ALE/{game}-v5", obs_type="grayscale" if gray else "rgb")
+    env.action_space.seed(0)
+    episodes: list[np.ndarray] = []
+    while count:
+        frames, over = [env.reset(seed=len(episodes))[0]], False
+        while count and not over:
+            frame, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            frames.append(frame)
+            count, over = count - 1, terminated or truncated
+        episodes.append(np.stack([shrink(frame) for frame in frames] if gray else frames))
+    return episodes
+
+
+def shrink(frame: np.ndarray) -> np.ndarray:
+    return np.asarray(Image.fromarray(frame).resize((84, 84), Image.Resampling.BOX))[None]
+
+
+def camera(count: int) -> list[np.ndarray]:
+    return [
+        np.stack(list(camera_frames(min(256, count - start) + 1, 224, 224, seed=start)))
+        for start in range(0, count, 256)
+    ]
+
+
+@dataclass(frozen=True)
+class Workload:
+    episodes: Callable[[int], list[np.ndarray]]
+    steps: int
+    coding: dict[str, Any] = field(default_factory=dict)
+
+
+WORKLOADS = {
+    "pong-gray": Workload(functools.partial(atari, "Pong", True), 4096),
+    "pacman-gray": Workload(functools.partial(atari, "MsPacman", True), 4096),
+    "pong-rgb": Workload(functools.partial(atari, "Pong", False), 2048),
+    "pacman-rgb": Workload(functools.partial(atari, "MsPacman", False), 2048),
+    "camera": Workload(camera, 1024, {"crf": 23}),
+}
+
+
+def load_steps(name: str, count: int, folder: Path) -> TensorDict:
+    path = folder / f"recording-{name}-{count}.npz"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        np.savez(path.with_suffix(".draft.npz"), *WORKLOADS[name].episodes(count))
+        path.with_suffix(".draft.npz").rename(path)
+    episodes = [torch.from_numpy(frames) for frames in np.load(path).values()]
+    done = [torch.arange(1, len(frames)) == len(frames) - 1 for frames in episodes]
+    columns = {
+        "pixels": torch.cat([frames[:-1] for frames in episodes]),
+        NEXT: torch.cat([frames[1:] for frames in episodes]),
+        ("next", "done"): torch.cat(done)[:, None],
+    }
+    return TensorDict(columns, [count])
+
+
+def zstd_storage(count: int) -> CompressedListStorage:
+    """Before Python 3.14 its default is zlib, which is slower."""
+    compressor, decompressor = zstandard.ZstdCompressor(), zstandard.ZstdDecompressor()
+
+    def compress(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.frombuffer(bytearray(compressor.compress(tensor.numpy())), dtype=torch.uint8)
+
+    def decompress(data: torch.Tensor, metadata: dict[str, Any]) -> torch.Tensor:
+        plain = bytearray(decompressor.decompress(data.numpy()))
+        return torch.frombuffer(plain, dtype=metadata["dtype"]).view(metadata["shape"])
+
+    return CompressedListStorage(count, compression_fn=compress, decompression_fn=decompress)
+
+
+def memory_bytes(storage: Any) -> int:
+    """What the frames, or the references to them, take in the storage."""
+    if isinstance(storage, CompressedListStorage):
+        rows = storage._storage
+        return sum(row["pixels"].nbytes + row["next.pixels"].nbytes for row in rows)
+    return storage[:].exclude(("next", "done")).bytes()
+
+
+def timed(call: Callable[..., Any], *args: Any, **options: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = call(*args, **options)
+    return time.perf_counter() - start, result
+
+
+@dataclass
+class Contestant:
+    name: str
+    buffer: ReplayBuffer
+    folder: Path | None = None
+    lossy: bool = False
+    flat: bool = False  # CompressedListStorage would leave nested keys uncompressed.
+    write_seconds: float = 0.0
+    batch_seconds: list[float] = field(default_factory=list)
+    errors: list[float] = field(default_factory=list)
+
+    def extend(self, batch: TensorDict) -> None:
+        batch = batch.flatten_keys() if self.flat else batch
+        self.write_seconds += timed(self.buffer.extend, batch)[0]
+
+    def sample(self, steps: TensorDict, batch_size: int, seed: int) -> None:
+        torch.manual_seed(seed)
+        seconds, (batch, info) = timed(self.buffer.sample, batch_size, return_info=True)
+        self.batch_seconds.append(seconds)
+        batch = batch.to_tensordict().unflatten_keys() if self.flat else batch
+        for key in "pixels", NEXT:
+            got, given = batch[key], steps[key][info["index"]]
+            if self.lossy:
+                self.errors.append((got.float() - given).square().mean().item())
+            else:
+                assert torch.equal(got, given), f"{self.name} gave other pixels"
+
+    def cells(self, raw_bytes: int) -> list[str]:
+        count, memory = len(self.buffer), memory_bytes(self.buffer.storage)
+        files = self.folder.rglob("*.*") if self.folder else ()
+        disk = sum(path.stat().st_size for path in files)
+        error = statistics.mean(self.errors or [0])
+        return [
+            self.name,
+            f"{memory / count:,.0f}",
+            f"{disk / count:,.0f}",
+            f"{raw_bytes / (memory + disk):.1f}x",
+            f"{count / self.write_seconds:,.0f}",
+            f"{1000 * statistics.median(self.batch_seconds[1:]):.1f}",
+            f"{10 * math.log10(255**2 / error):.1f} dB" if error else "exact",
+        ]
+
+
+def contestants(
+    count: int, codings: list[dict[str, Any]], scratch: Path, threads: int
+) -> list[Contestant]:
+    found = [
+        Contestant("raw", ReplayBuffer(storage=LazyTensorStorage(count))),
+        Contestant("zstd", ReplayBuffer(storage=zstd_storage(count)), flat=True),
+    ]
+    for number, coding in enumerate(codings):
+        folder = scratch / str(number)
+        recorder = RecordVideoTransform(folder, in_keys=["pixels"], num_threads=threads, **coding)
+        name = " ".join(["lazyclip", *(f"{key}={value}" for key, value in coding.items())])
+        buffer = ReplayBuffer(storage=LazyTensorStorage(count), transform=recorder)
+        found.append(Contestant(name, buffer, folder, "crf" in coding))
+    return found
+
+
+def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
+    workload = WORKLOADS[name]
+    steps = load_steps(name, args.steps or workload.steps, args.folder)
+    with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+        codings = args.coding or [workload.coding]
+        everyone = contestants(len(steps), codings, Path(scratch), args.threads)
+        for batch in steps.split(STEPS_PER_EXTEND):
+            for one in everyone:
+                one.extend(batch)
+        for seed in range(args.batches + 1):
+            for one in everyone:
+                one.sample(steps, args.batch_size, seed)
+        return [[name, *one.cells(memory_bytes(everyone[0].buffer.storage))] for one in everyone]
+
+
+def parse_coding(text: str) -> dict[str, Any]:
+    pairs = (option.split("=") for option in text.split(",") if option)
+    return {key: int(value) if value.isdigit() else value for key, value in pairs}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument(
+        "--coding", action="append", type=parse_coding, help="recorder options: key=value,..."
+    )
+    parser.add_argument("--steps", type=int, help="by default 1,024 to 4,096")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--batches", type=int, default=15)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="for frames (700 MB)")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - WORKLOADS.keys():
+        parser.error(f"no workload {', '.join(unknown)}: choose from {', '.join(WORKLOADS)}")
+
+    torch.set_num_threads(args.threads)
+    print(f"{machine()}\nThreads: {args.threads}. Bytes are per step.\n")
+    columns = ["Workload", "Buffer", "Memory", "Disk", "Smaller", "Steps/s", "Batch ms", "Pixels"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for name in args.workloads or WORKLOADS:
+        for cells in measure(name, args):
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
