@@ -21,7 +21,7 @@ def fresh_state(tmp_path_factory, monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["pyav", pytest.param("torchcodec", marks=needs_torchcodec)])
+@pytest.fixture(params=["auto", "pyav", pytest.param("torchcodec", marks=needs_torchcodec)])
 def backend(request):
     return request.param
 

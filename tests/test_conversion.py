@@ -1,4 +1,4 @@
-"""Frames converted straight into the batch equal those that PyAV converts."""
+"""The routes that call FFmpeg directly give the frames that PyAV gives."""
 
 import sys
 
@@ -10,7 +10,8 @@ from numbered import play
 from tensordict import TensorDict
 
 from lazyclip import DecodeVideoTransform, VideoClipRef
-from lazyclip.video.decoders import swscale
+from lazyclip.video import catalog
+from lazyclip.video.decoders import direct, libav, swscale
 
 
 def write_noise(path, pix_fmt, size, colorspace=2, color_range=0):
@@ -31,14 +32,17 @@ def write_noise(path, pix_fmt, size, colorspace=2, color_range=0):
 
 @pytest.mark.parametrize("size", [(2, 16), (18, 48), (84, 84), (30, 40), (130, 144)])
 @pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuv422p", "rgb24"])
-def test_every_colour_space_and_width_equals_playback(tmp_path, pix_fmt, size):
+@pytest.mark.parametrize("backend", ["auto", "pyav"])
+def test_every_colour_space_and_width_equals_playback(tmp_path, pix_fmt, size, backend):
     colours = [(2, 0), (1, 1), (1, 2), (6, 2), (9, 1)]
     paths = [write_noise(tmp_path / f"{s}{r}.mp4", pix_fmt, size, s, r) for s, r in colours]
     expected = torch.cat([play(path) for path in paths])
     # Rows are written out of order, so a write past one row's end would spoil a finished one.
     order = torch.randperm(len(expected))
 
-    assert torch.equal(VideoClipRef.from_files(paths)[order].decode(), expected[order])
+    decoded = VideoClipRef.from_files(paths)[order].decode(backend=backend)
+
+    assert torch.equal(decoded, expected[order])
 
 
 @pytest.mark.parametrize("dtypes", [(torch.uint8, torch.float32), (torch.int16, torch.uint8)])
@@ -62,7 +66,17 @@ def test_without_the_library_frames_are_the_same(tmp_path, monkeypatch):
     def unreachable(keep_gil):
         raise AttributeError("function 'sws_scale' not found")
 
-    monkeypatch.setattr(swscale, "_library", unreachable)
+    monkeypatch.setattr(libav, "library", unreachable)
+    monkeypatch.setattr(libav, "structs_are_known", libav.structs_are_known.__wrapped__)
     for pix_fmt in ("yuv420p", "rgb24"):
         path = write_noise(tmp_path / f"{pix_fmt}.mp4", pix_fmt, (22, 80))  # No other test's size.
         assert torch.equal(VideoClipRef.from_file(path).decode(), play(path))
+
+
+@pytest.mark.parametrize("library", ["libavutil", "libavcodec"])
+def test_the_structs_of_another_major_version_are_not_read(episodes, monkeypatch, library):
+    monkeypatch.setitem(av.library_versions, library, (99, 0, 100))
+    monkeypatch.setattr(libav, "structs_are_known", libav.structs_are_known.__wrapped__)
+
+    assert not direct.takes(catalog.describe(episodes[0])[1].index)
+    assert torch.equal(VideoClipRef.from_file(episodes[0]).decode(), play(episodes[0]))

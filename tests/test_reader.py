@@ -13,8 +13,10 @@ from torch.nn.functional import interpolate
 import lazyclip
 from lazyclip import DecodeVideoTransform, UsageError, VideoClipRef
 from lazyclip.video import catalog, decoders, fetch, plan, threads
-from lazyclip.video.decoders.pyav import PyAVDecoder
+from lazyclip.video.decoders import direct, libav, pyav
 from lazyclip.video.source import LocalFile
+
+USUAL_DECODER = direct.DirectDecoder if libav.structs_are_known() else pyav.PyAVDecoder
 
 
 def spy(monkeypatch, owner, name):
@@ -52,7 +54,7 @@ def test_any_slice_of_a_file_is_one_read(name, monkeypatch):
 
 def test_each_distinct_frame_is_decoded_once(steps, monkeypatch):
     batch = TensorDict(a=steps["frame"][[3, 3, 4, 50]], b=steps["frame"][[4, 5, 50, 3]])
-    converted = spy(monkeypatch, PyAVDecoder, "fill")
+    converted = spy(monkeypatch, USUAL_DECODER, "fill")
 
     DecodeVideoTransform(in_keys=["a", "b"], offsets=[0, 1])(batch)
 
@@ -120,7 +122,7 @@ def test_dtype_casts_without_scaling(steps, dtype):
 def test_the_frame_cache_is_bounded(steps, monkeypatch, cache_bytes, second_time):
     transform = DecodeVideoTransform(in_keys=["frame"], cache_bytes=cache_bytes)
     transform(steps[30:50])["frame"].zero_()
-    converted = spy(monkeypatch, PyAVDecoder, "fill")
+    converted = spy(monkeypatch, USUAL_DECODER, "fill")
 
     batch = transform(steps[30:50])
 
@@ -148,7 +150,7 @@ def test_memory_that_a_caller_holds_is_never_recycled(steps):
 
 def test_decoders_are_shared_between_files_and_bounded(steps, monkeypatch):
     monkeypatch.setattr(decoders, "_capacity", 8)
-    opened = spy(monkeypatch, PyAVDecoder, "__init__")
+    opened = spy(monkeypatch, USUAL_DECODER, "__init__")
     steps["frame"].decode(num_threads=1)
     assert len(opened) == 1
 
@@ -188,7 +190,7 @@ def test_cores_are_shared_among_ranks_and_workers(monkeypatch):
     ],
 )
 def test_limits_refuse_before_decoding(episodes, monkeypatch, variable, value):
-    converted = spy(monkeypatch, PyAVDecoder, "fill")
+    converted = spy(monkeypatch, USUAL_DECODER, "fill")
     monkeypatch.setenv(variable, value)
     with pytest.raises(UsageError, match=rf"0\.mp4.*{variable}"):
         VideoClipRef.from_file(episodes[0]).decode()

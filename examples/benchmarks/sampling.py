@@ -106,7 +106,7 @@ def codec_floor(paths: list[str]) -> Reader:
                     runs.append([(packet, -1, 0, None) for packet in data])
 
         def decode():
-            with decoders.borrow(videos[0].index, "pyav") as decoder:
+            with decoders.borrow(videos[0].index, "auto") as decoder:
                 for packets in runs:
                     for _ in decoder.decode(packets):
                         pass

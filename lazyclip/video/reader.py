@@ -212,8 +212,8 @@ class Reader:
         turned = bool(picture.quarter_turns or picture.mirrored)
         whole = turned or part.on_gpu or size != (picture.height, picture.width)
         # torchcodec can't expose float samples.
-        asked = self.backend == "torchcodec" and picture.dtype != "float32"
-        backend = "torchcodec" if part.on_gpu or asked else "pyav"
+        asked = "pyav" if picture.dtype == "float32" else self.backend
+        backend = "torchcodec" if part.on_gpu else asked
         where = device if part.on_gpu else decoders.CPU
         rows = {}
         if not whole and picture.channels == 3 and video.values is None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from lazyclip.errors import UsageError
+from lazyclip.video.decoders import direct
 from lazyclip.video.decoders.base import Decoder
 from lazyclip.video.decoders.pyav import PyAVDecoder
 from lazyclip.video.decoders.torchcodec import TorchCodecDecoder, library
@@ -75,14 +76,19 @@ def _take(kind: _Kind) -> Decoder | None:
     return None
 
 
+def _open(backend: str, device: torch.device, codec: Codec) -> Decoder:
+    if backend == "torchcodec":
+        return TorchCodecDecoder(codec, device)
+    return direct.DirectDecoder(codec) if backend == "direct" else PyAVDecoder(codec)
+
+
 @contextmanager
 def borrow(index: Index, backend: str, device: torch.device = CPU) -> Iterator[Decoder]:
     """A decoder for the caller alone. It is not reused after an exception."""
+    if backend == "auto":
+        backend = "direct" if direct.takes(index) else "pyav"
     kind = (backend, device, index.codec)
-    decoder = _take(kind) if index.reusable else None
-    if decoder is None:
-        pyav = backend == "pyav"
-        decoder = PyAVDecoder(index.codec) if pyav else TorchCodecDecoder(index.codec, device)
+    decoder = (_take(kind) if index.reusable else None) or _open(*kind)
     yield decoder
     if index.reusable:
         with _lock:

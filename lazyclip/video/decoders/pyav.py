@@ -15,11 +15,21 @@ from numpy.typing import NDArray
 
 from lazyclip.video import limits
 from lazyclip.video.decoders.base import CodecError, Packet
+from lazyclip.video.decoders.libav import pointers_of
 from lazyclip.video.decoders.swscale import BICUBIC, Converter, Kind, converter_for
 from lazyclip.video.index import Codec, Picture
 
 _SMALL_PLANE = 32 << 10
 _PLANAR_SHORTCUTS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+
+
+def safety_options(codec: Codec) -> dict[str, Any]:
+    # H.264 flags each frame it conceals, and "explode" would also reject harmless metadata.
+    # Other decoders keep quiet about damage without it.
+    return {
+        "err_detect": "crccheck" if codec.name == "h264" else "crccheck+explode",
+        "max_pixels": str(min(2 * limits.FRAME_PIXELS.value + (1 << 16), 2**31 - 1)),
+    }
 
 
 def open_context(codec: Codec) -> av.VideoCodecContext:
@@ -36,12 +46,7 @@ def open_context(codec: Codec) -> av.VideoCodecContext:
     context.bits_per_coded_sample = codec.bits_per_sample
     context.color_range, context.colorspace = codec.color_range, codec.color_space
     context.reorder_depth = codec.reorder_depth
-    # H.264 flags each frame it conceals, and "explode" would also reject harmless metadata.
-    # Other decoders keep quiet about damage without it.
-    context.options = {
-        "err_detect": "crccheck" if codec.name == "h264" else "crccheck+explode",
-        "max_pixels": str(min(2 * limits.FRAME_PIXELS.value + (1 << 16), 2**31 - 1)),
-    }
+    context.options = safety_options(codec)
     return context
 
 
@@ -105,41 +110,17 @@ def _planar_shortcut_is_exact(name: str, width: int, height: int) -> bool:
     return np.array_equal(planar.to_ndarray(), packed.to_ndarray())
 
 
-class PyAVDecoder:
-    reports_damage = True
+class Colours:
+    """Turns PyAV's frames into arrays."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._context = open_context(codec)
+    def __init__(self) -> None:
         self._reformatter = VideoReformatter()
-        self._kind: tuple[Any, ...] = ()
-        self._converter: Converter | None = None
-
-    def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, av.VideoFrame]]:
-        context = self._context
-        try:
-            if context.is_open:
-                context.flush_buffers()
-            for packet in chain(packets, [None]):
-                for frame in context.decode(packet and to_av_packet(packet)):
-                    if frame.is_corrupt:
-                        raise CodecError("the codec had to conceal part of a picture")
-                    yield frame.pts, frame
-        except av.FFmpegError as error:
-            raise CodecError(f"the codec reports: {error.strerror}") from error
 
     def _convert(self, frame: av.VideoFrame, name: str) -> av.VideoFrame:
         try:
             return self._reformatter.reformat(frame, format=name, interpolation=BICUBIC, threads=1)
         except av.FFmpegError as error:
             raise CodecError(f"its colours can't be converted: {error.strerror}") from error
-
-    def fill(self, frame: av.VideoFrame, row: NDArray[Any]) -> bool:
-        kind = (frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range)
-        if kind != self._kind:
-            self._converter, self._kind = converter_for(Kind(*kind)), kind
-        if self._converter is None or frame.interlaced_frame:
-            return False
-        return self._converter.convert(frame, row)
 
     def planes(self, frame: av.VideoFrame, picture: Picture, interleaved: bool) -> Any:
         name = frame.format.name
@@ -162,3 +143,34 @@ class PyAVDecoder:
         if not shortcut and name.startswith(("yuv", "nv", "p0")):
             frame = _plain_copy(frame)
         return self._convert(frame, "rgb24").to_ndarray().transpose(2, 0, 1)
+
+
+class PyAVDecoder(Colours):
+    reports_damage = True
+
+    def __init__(self, codec: Codec) -> None:
+        super().__init__()
+        self._context = open_context(codec)
+        self._kind: tuple[Any, ...] = ()
+        self._converter: Converter | None = None
+
+    def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, av.VideoFrame]]:
+        context = self._context
+        try:
+            if context.is_open:
+                context.flush_buffers()
+            for packet in chain(packets, [None]):
+                for frame in context.decode(packet and to_av_packet(packet)):
+                    if frame.is_corrupt:
+                        raise CodecError("the codec had to conceal part of a picture")
+                    yield frame.pts, frame
+        except av.FFmpegError as error:
+            raise CodecError(f"the codec reports: {error.strerror}") from error
+
+    def fill(self, frame: av.VideoFrame, row: NDArray[Any]) -> bool:
+        kind = (frame.format.name, frame.width, frame.height, frame.colorspace, frame.color_range)
+        if kind != self._kind:
+            self._converter, self._kind = converter_for(Kind(*kind)), kind
+        if self._converter is None or frame.interlaced_frame:
+            return False
+        return self._converter.convert(*pointers_of(frame), row)

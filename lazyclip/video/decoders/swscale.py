@@ -10,14 +10,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from ctypes import c_char_p, c_int, c_void_p
 from typing import Any, NamedTuple
 
 import av
-import av.video.reformatter
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
+
+from lazyclip.video.decoders import libav
 
 # What FFmpeg's command line and torchcodec upsample chroma with.
 BICUBIC = Interpolation.BICUBIC
@@ -29,17 +29,6 @@ _KEEP_GIL_BELOW = 128 * 128
 _FULL_RANGE, _ONE = 2, 1 << 16
 _MARGIN = 256
 
-_Pointers, _Strides = c_void_p * 4, c_int * 4
-_SCALE = (c_int, [c_void_p, c_void_p, c_void_p, c_int, c_int, c_void_p, c_void_p])
-_SIGNATURES: dict[str, Any] = {
-    "av_get_pix_fmt": (c_int, [c_char_p]),
-    "sws_getContext": (c_void_p, [c_int] * 7 + [c_void_p] * 3),
-    "sws_getCoefficients": (c_void_p, [c_int]),
-    "sws_setColorspaceDetails": (c_int, [c_void_p, c_void_p, c_int, c_void_p] + [c_int] * 4),
-    "sws_scale": _SCALE,
-    "sws_freeContext": (None, [c_void_p]),
-}
-
 
 class Kind(NamedTuple):
     format: str
@@ -49,22 +38,12 @@ class Kind(NamedTuple):
     color_range: int
 
 
-@functools.cache
-def _library(keep_gil: bool) -> Any:
-    """Raises where a module's handle does not reach the libraries behind it, as on Windows."""
-    library = (ctypes.PyDLL if keep_gil else ctypes.CDLL)(av.video.reformatter.__file__)
-    for name, signature in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = signature
-    return library
-
-
 class Converter:
     """For one kind of frame, and one thread at a time."""
 
     def __init__(self, kind: Kind) -> None:
         name, width, self._height, colorspace, color_range = kind
-        library = _library(width * self._height < _KEEP_GIL_BELOW)
+        library = libav.library(width * self._height < _KEEP_GIL_BELOW)
         source, target = (library.av_get_pix_fmt(n.encode()) for n in (name, "gbrp"))
         size = (width, self._height)
         context = library.sws_getContext(*size, source, *size, target, BICUBIC, None, None, None)
@@ -77,21 +56,17 @@ class Converter:
             library.sws_setColorspaceDetails(context, matrix, full, matrix, True, 0, _ONE, _ONE)
         self._context, self._scale = context, library.sws_scale
         self._shape = (3, self._height, width)
-        self._sources, self._targets = _Pointers(), _Pointers()
-        self._steps, self._widths = _Strides(), _Strides(width, width, width)
+        self._targets, self._widths = libav.Pointers(), libav.Strides(width, width, width)
 
-    def convert(self, frame: av.VideoFrame, row: NDArray[Any]) -> bool:
+    def convert(self, sources: Any, steps: Any, row: NDArray[Any]) -> bool:
         """Fill `row`, or return False if it is not a contiguous uint8 array of the frame's size."""
         if row.shape != self._shape or row.dtype != np.uint8:
             return False
-        one, two, three = frame.planes
-        self._sources[:3] = [one.buffer_ptr, two.buffer_ptr, three.buffer_ptr]
-        self._steps[:3] = [one.line_size, two.line_size, three.line_size]
         # from_buffer refuses memory that is read-only or not contiguous.
         red, plane = ctypes.addressof(ctypes.c_char.from_buffer(row.data)), row.size // 3
         self._targets[:3] = [red + plane, red + 2 * plane, red]
         lines = self._scale(
-            self._context, self._sources, self._steps, 0, self._height, self._targets, self._widths
+            self._context, sources, steps, 0, self._height, self._targets, self._widths
         )
         return bool(lines == self._height)
 
@@ -114,7 +89,7 @@ def _is_exact(kind: Kind) -> bool:
         packed = VideoReformatter().reformat(
             frame, format="rgb24", interpolation=BICUBIC, threads=1
         )
-        converted = Converter(kind).convert(frame, row)
+        converted = Converter(kind).convert(*libav.pointers_of(frame), row)
     except (OSError, AttributeError, av.FFmpegError):
         return False
     in_bounds = bool((padded[:_MARGIN] == 0xA5).all() and (padded[-_MARGIN:] == 0xA5).all())
