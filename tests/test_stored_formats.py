@@ -1,6 +1,7 @@
-"""What earlier releases stored must open in this one. Never regenerate tests/data/references-v1."""
+"""What earlier releases stored must open in this one. Never regenerate a tests/data/*-v1."""
 
 import pickle
+import shutil
 import struct
 import zlib
 
@@ -11,6 +12,7 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 import lazyclip
+from lazyclip.cli import main
 
 V1 = TESTS / "data" / "references-v1"
 
@@ -47,3 +49,13 @@ def test_a_newer_reference_asks_for_an_upgrade(steps):
     ref.record = torch.tensor([*struct.pack("<I", zlib.crc32(body)), *body], dtype=torch.uint8)
     with pytest.raises(lazyclip.UsageError, match="Upgrade lazyclip"):
         ref.decode()
+
+
+def test_optimize_resumes_from_a_version_1_journal(tmp_path, capsys):
+    folder = shutil.copytree(TESTS / "data" / "optimize-v1", tmp_path / "copy")
+    before = (folder / "concat_mixed.mp4").read_bytes()
+
+    assert main(["optimize", str(AWKWARD / "concat_mixed.mp4"), str(folder)]) == 0
+
+    assert "1 already there" in capsys.readouterr().out
+    assert (folder / "concat_mixed.mp4").read_bytes() == before
