@@ -17,6 +17,8 @@ from lazyclip.video.index import Codec, Picture
 
 _HIGHEST_CRF = {"h264": 51, "vp9": 63, "ffv1": None}
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
+# Encoders spend more bits on frames that show for longer. Players go by the container's rate.
+_LOSSY_FPS = 30
 
 
 def whole_number(name: str, value: object, lowest: int, highest: int = 2**31 - 1) -> int:
@@ -68,7 +70,11 @@ def _setup(coding: Coding, picture: Picture) -> _Setup:
         options |= {"lossless": "1"} if lossless else {"crf": str(coding.crf)}
         return _Setup("vp9", "libvpx-vp9", "gbrp" if lossless and not gray else subsampled, options)
     options |= {"preset": "veryfast", "tune": "zerolatency", "sc_threshold": "0"}
-    options |= {"qp": "0"} if lossless else {"crf": str(coding.crf)}
+    if lossless:
+        # The faster search costs gray frames no space. "fastdecode" would cost up to half.
+        options |= {"qp": "0", "preset": "superfast" if gray else "veryfast"}
+    else:
+        options |= {"crf": str(coding.crf), "tune": "zerolatency,fastdecode"}
     if lossless and not gray:
         return _Setup("h264", "libx264rgb", "rgb24", options)
     return _Setup("h264", "libx264", "gray" if gray else subsampled, options)
@@ -98,7 +104,8 @@ class Encoder:
             context = cast(av.VideoCodecContext, av.CodecContext.create(setup.encoder, "w"))
             context.height, context.width = picture.height, picture.width
             context.pix_fmt, context.color_range = setup.pixel_format, color_range
-            context.framerate = Fraction(coding.fps).limit_denominator(1001)
+            rate = coding.fps if coding.crf is None else _LOSSY_FPS
+            context.framerate = Fraction(rate).limit_denominator(1001)
             context.time_base = 1 / context.framerate
             context.thread_count = 1
             context.flags |= av.codec.context.Flags.global_header

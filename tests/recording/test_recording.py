@@ -90,6 +90,20 @@ def test_lossy_coding_trades_error_for_size(tmp_path, codec, shape):
     assert psnr[10] > 32 and psnr[10] > psnr[40] > 20 and size[10] > size[40]
 
 
+@pytest.mark.parametrize("codec", ["h264", "vp9"])
+def test_fps_sets_the_playing_speed_and_not_the_quality(tmp_path, codec):
+    decoded = []
+    for fps in 2, 120:
+        rb, recorder = buffer(tmp_path / str(fps), codec=codec, crf=30, fps=fps)
+        rb.extend(rollout([20]))
+        recorder.close()
+        decoded.append(rb[:]["pixels"])
+        with av.open(videos(tmp_path / str(fps))[0]) as container:
+            assert container.streams.video[0].guessed_rate == fps
+
+    assert torch.equal(*decoded)
+
+
 def test_each_frame_is_stored_once_and_each_step_has_one_reference(tmp_path):
     rb, _ = buffer(tmp_path)
     for batch in rollout([5, 1, 9]).split(4):
