@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 import warnings
@@ -91,9 +92,10 @@ class RecordVideoTransform(Transform):
         self.device, self.dtype = device, dtype
         self._offsets = [per_key[key] for key in keys]
         self._traj_key, self._decodes = traj_key, bool(decode)
-        self._reader = Reader(
+        self._reading: dict[str, Any] = dict(
             size=size, backend=backend, num_threads=num_threads, cache_bytes=cache_bytes
         )
+        self._reader = Reader(**self._reading)
         farthest = max((int(np.abs(o).max()) for o in self._offsets if o is not None), default=0)
         self._settings = Settings(
             _local_folder(directory),
@@ -286,11 +288,26 @@ class RecordVideoTransform(Transform):
     def __getstate__(self) -> dict[str, Any]:
         # A process being started shares the buffer. Any other pickle is a buffer apart.
         saved = None if get_spawning_popen() else self.get_extra_state()
-        return super().__getstate__() | {"_session": (self._session.holder.run, saved)}
+        # A stored format, so it holds plain values and none of our classes.
+        plain = {
+            "_format": VERSION,
+            "_session": (self._session.holder.run, saved),
+            "_settings": dataclasses.asdict(self._settings),
+            "_reader": None,
+        }
+        return super().__getstate__() | plain
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_format"] > VERSION:
+            raise UsageError("This transform was saved by a newer lazyclip. Upgrade lazyclip.")
         (run, saved), container = state["_session"], state["_container"]
+        fields = state["_settings"]
         super().__setstate__(state)
+        folder = next(filter(os.path.isdir, paths.candidates(fields["folder"])), fields["folder"])
+        self._settings = Settings(
+            **fields | {"folder": folder, "coding": Coding(**fields["coding"])}
+        )
+        self._reader = Reader(**self._reading)
         run = run if saved is None else holds.new_run(run)
         self._session = Session(self._settings, run, (), self._decodes)
         if saved is not None:
@@ -331,6 +348,10 @@ def _bounded(rows: Rows, offsets: Ints, has_next: bool) -> Rows:
 
 
 def _laid_out(frames: torch.Tensor, layout: int) -> torch.Tensor:
-    if layout == CHANNELS_LAST:
-        return torch.stack(frames.unbind(1), -1) if frames.shape[1] > 1 else frames[:, 0, ..., None]
-    return frames[:, 0] if layout == NO_CHANNELS else frames
+    if layout != CHANNELS_LAST:
+        return frames[:, 0] if layout == NO_CHANNELS else frames
+    if frames.shape[1] == 1:
+        return frames[:, 0, ..., None]
+    if frames.is_cpu and frames.dtype == torch.uint8:  # NumPy is several times faster at this.
+        return torch.from_numpy(np.stack([plane.numpy() for plane in frames.unbind(1)], -1))
+    return torch.stack(frames.unbind(1), -1)
