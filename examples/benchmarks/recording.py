@@ -38,7 +38,6 @@ except ImportError as error:
     raise SystemExit(f'This needs {error.name}: pip install ".[examples]"') from None
 
 NEXT = ("next", "pixels")
-STEPS_PER_EXTEND = 256
 
 
 def atari(game: str, gray: bool, count: int) -> list[np.ndarray]:
@@ -194,7 +193,7 @@ def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         codings = args.coding or [workload.coding]
         everyone = contestants(len(steps), codings, Path(scratch), args.threads)
-        for batch in steps.split(STEPS_PER_EXTEND):
+        for batch in steps.split(args.extend_size):
             for one in everyone:
                 one.extend(batch)
         for seed in range(args.batches + 1):
@@ -215,6 +214,7 @@ def main() -> None:
         "--coding", action="append", type=parse_coding, help="recorder options: key=value,..."
     )
     parser.add_argument("--steps", type=int, help="by default 1,024 to 4,096")
+    parser.add_argument("--extend-size", type=int, default=256, help="steps in each extend")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--batches", type=int, default=15)
     parser.add_argument("--threads", type=int, default=1)

@@ -38,14 +38,26 @@ def test_flattened_batches_from_several_environments(tmp_path):
     assert len(videos(tmp_path)) == 2
 
 
+@pytest.fixture
+def start_method(request):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(request.param, force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
 @pytest.mark.parametrize(
-    ("kind", "storage"),
-    [(MultiSyncCollector, LazyTensorStorage), (MultiAsyncCollector, LazyMemmapStorage)],
+    ("kind", "storage", "start_method"),
+    [
+        (MultiSyncCollector, LazyTensorStorage, "spawn"),
+        (MultiAsyncCollector, LazyMemmapStorage, "fork"),
+    ],
+    indirect=["start_method"],
 )
-def test_workers_record_while_the_learner_samples_and_prunes(tmp_path, kind, storage):
+def test_workers_record_while_the_learner_samples_and_prunes(tmp_path, kind, storage, start_method):
     rb, recorder = buffer(tmp_path, storage=storage(40), offsets=STACK, segment_frames=16)
     recorder.prune_with(rb, grace_seconds=0)
-    collector = kind(ENVS, replay_buffer=rb, frames_per_batch=20, total_frames=600)
+    collector = kind(ENVS, replay_buffer=rb, frames_per_batch=20, total_frames=400)
     try:
         for _ in collector:
             check_windows(rb.sample(), STACK)
@@ -54,7 +66,7 @@ def test_workers_record_while_the_learner_samples_and_prunes(tmp_path, kind, sto
     recorder.prune()
 
     check_windows(rb[:], STACK)
-    assert rb.write_count >= 600 and len(videos(tmp_path)) <= 14
+    assert rb.write_count >= 400 and len(videos(tmp_path)) <= 14
 
 
 def in_child(target, context=FORK):

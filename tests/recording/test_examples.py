@@ -1,11 +1,11 @@
 """The DQN example, and the benchmark in a short form."""
 
 import importlib
-import os
-import subprocess
+import runpy
 import sys
 
 import pytest
+import torch
 from numbered import TESTS
 from recording.rollouts import videos
 
@@ -39,14 +39,13 @@ def test_the_dqn_command_keeps_its_videos_if_asked(tmp_path, example, monkeypatc
     assert "32 steps" in capsys.readouterr().out and len(videos(tmp_path)) == 1
 
 
-def test_the_benchmark_runs(tmp_path):
+def test_the_benchmark_runs(tmp_path, monkeypatch, capsys):
     pytest.importorskip("zstandard")
-    command = [sys.executable, TESTS.parent / "examples" / "benchmarks" / "recording.py"]
-    options = ["pong-gray", "camera", "--steps", "12", "--batches", "1", "--folder", tmp_path]
-    path = {"PYTHONPATH": str(TESTS.parent)}
-    done = subprocess.run(
-        [*command, *options], env=os.environ | path, capture_output=True, text=True
-    )
+    folder = TESTS.parent / "examples" / "benchmarks"
+    options = f"pong-gray camera --steps 12 --batches 1 --threads {torch.get_num_threads()}"
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(sys, "argv", ["recording", *options.split(), "--folder", str(tmp_path)])
+    runpy.run_path(str(folder / "recording.py"), run_name="__main__")
 
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| exact |") == 5 and done.stdout.count(" dB |") == 1
+    table = capsys.readouterr().out
+    assert table.count("| exact |") == 5 and table.count(" dB |") == 1
