@@ -3,6 +3,9 @@
 import base64
 import os
 import pickle
+import shutil
+import ssl
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -124,3 +127,20 @@ def test_a_missing_extra_names_its_install_command(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(lazyclip.BackendError, match=r"\[remote\]"):
         VideoClipRef.from_file(server.url("1.mp4"))
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_https_needs_a_trusted_certificate(server, configure, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*make.split(), *names], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    url = server.url("1.mp4").replace("http", "https")
+
+    with pytest.raises(VideoAccessError, match="TLS"):
+        VideoClipRef.from_file(url)
+    configure("https", ssl=ssl.create_default_context(cafile=certificate))
+    assert numbers(VideoClipRef.from_file(url)[7].decode()) == 107
