@@ -31,6 +31,7 @@ class RangeServer(ThreadingHTTPServer):
         self.log = []
         self.faults = []
         self.ranges = self.etags = True
+        self.version = None  # For the ETag, in place of the time of writing.
         self.longest = None  # A cap on the length of a response.
         self.missing = 404
         self.locate = lambda path: path  # From a URL's path to a file's.
@@ -92,7 +93,7 @@ class Handler(BaseHTTPRequestHandler):
         path = server.folder / server.locate(name).lstrip("/")
         if not path.is_file():
             return self.answer(server.missing)
-        size, written = path.stat().st_size, path.stat().st_ctime_ns
+        size, written = path.stat().st_size, server.version or path.stat().st_ctime_ns
         headers = {"ETag": f'"{size}-{written}"'} if server.etags else {}
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if not asked or not server.ranges:
