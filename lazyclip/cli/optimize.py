@@ -77,7 +77,9 @@ def _destinations(source: str, dest: str) -> tuple[Path, dict[str, Path]]:
     if real_dest.is_relative_to(real_source) or real_source.is_relative_to(real_dest):
         raise UsageError(f"{folder} overlaps the source, {source}. Choose a folder outside it.")
     start = len(source.rstrip("/")) + 1
-    return folder, {path: folder / path[start:] for path in targets.files_under(source)}
+    if not (files := targets.files_under(source)):
+        raise UsageError(f"{source} can't be listed, so it can't be copied. Download it first.")
+    return folder, {path: folder / path[start:] for path in files}
 
 
 def _recipe(path: str, *details: object) -> str:

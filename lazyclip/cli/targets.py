@@ -7,11 +7,12 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lazyclip.datasets.layout import read_layout
 from lazyclip.errors import LazyClipError, VideoNotFoundError
 from lazyclip.video import catalog, paths
 from lazyclip.video.footage import Video
 from lazyclip.video.progress import for_each_file
-from lazyclip.video.source import list_files
+from lazyclip.video.source import exists, list_files
 
 # Looked for in folders. A file that is named outright may have any extension.
 VIDEO_SUFFIXES = (
@@ -44,7 +45,17 @@ def files_under(folder: str) -> list[str]:
 
 
 def is_folder(path: str) -> bool:
-    return not is_video(path.partition("?")[0]) if paths.is_url(path) else os.path.isdir(path)
+    if not paths.is_url(path):
+        return os.path.isdir(path)
+    if is_video(path.partition("?")[0]):
+        return False
+    return exists(path.rstrip("/") + INFO) or bool(list_files(path))
+
+
+def _named_by_metadata(root: str) -> list[str]:
+    """The info.json and the videos of a dataset whose store can't list them."""
+    clips = read_layout(root).clips.values()
+    return [root + INFO, *(clip.path for camera in clips for clip in camera)]
 
 
 def expand(sources: Sequence[str]) -> Targets:
@@ -54,6 +65,8 @@ def expand(sources: Sequence[str]) -> Targets:
             videos.append(source)
             continue
         files = files_under(source)
+        if not files and paths.is_url(source):
+            files = _named_by_metadata(source.rstrip("/"))
         roots = [path.removesuffix(INFO) for path in files if path.endswith(INFO)]
         found = [path for path in files if is_video(path)]
         if not roots and not found:

@@ -119,7 +119,6 @@ def test_verify_finds_the_damage_that_it_finds_on_disk(server, command):
     assert "damaged" in local and remote == local.replace(str(path), server.url("bad.mp4"))
 
 
-@pytest.mark.xfail(reason="the commands take such a URL for an empty folder", strict=True)
 def test_commands_on_a_root_that_cannot_be_listed(server, command, tmp_path):
     root = server.url("v30")
     assert "5 video(s), 480 frames" in command("inspect", root)
@@ -128,7 +127,6 @@ def test_commands_on_a_root_that_cannot_be_listed(server, command, tmp_path):
     assert "can't be listed" in command("optimize", root, tmp_path / "fast", status=1)
 
 
-@pytest.mark.xfail(reason="the commands take such a URL for an empty folder", strict=True)
 def test_commands_on_a_url_without_an_extension(server, command):
     shutil.copy(server.folder / "0.mp4", server.folder / "clip")
     assert "1 video(s), 40 frames" in command("inspect", server.url("clip"))
