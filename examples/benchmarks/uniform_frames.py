@@ -136,20 +136,26 @@ def measure(path: str, rounds: int) -> dict[str, list[float]]:
     }
 
 
-def peak_megabytes(name: str, path: str) -> float:
-    """How far a first call raises the resident memory of this fresh process. Linux only."""
+def with_peak(call: Callable[[], object]) -> tuple[object, float]:
+    """The result, and how many megabytes the call added to resident memory at most. Linux only."""
 
-    def megabytes(field: str) -> float:
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+    def kibibytes(field: str) -> int:
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = kibibytes("VmRSS")
+    result = call()
+    return result, (kibibytes("VmHWM") - before) * 1024 / 1e6
+
+
+def peaks(name: str, path: str) -> tuple[float, float]:
+    """Of a first and a later call. The first result stays alive, so its memory is not reused."""
     open_reader = installed_readers()[name]
     with tempfile.TemporaryDirectory() as cache:
         os.environ["LAZYCLIP_CACHE"] = cache
         open_reader(str(Path(path).with_name("clip-0.mp4")))  # Loads its libraries.
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = megabytes("VmRSS")
-        open_reader(path)()
-        return (megabytes("VmHWM") - before) * 1.024
+        (read, _frames), first = with_peak(lambda: ((read := open_reader(path)), read()))
+        return first, with_peak(read)[1]
 
 
 def main() -> None:
@@ -165,11 +171,13 @@ def main() -> None:
         path = make_video(args.folder, keyframes)
         print(f"\nA keyframe every {keyframes} frames, {os.path.getsize(path) / 1e6:.0f} MB\n")
         if args.memory:
-            print(f"| Reader | Peak MB, for {WANTED * 720 * 1280 * 3 / 1e6:.0f} MB |\n|---|---|")
+            print(f"The frames take {WANTED * 720 * 1280 * 3 / 1e6:.0f} MB.\n")
+            print("| Reader | First call, peak MB | Later call, peak MB |\n|---|---|---|")
             spawn = multiprocessing.get_context("spawn")
             with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
                 for name in installed_readers():
-                    print(f"| {name} | {pool.submit(peak_megabytes, name, path).result():.0f} |")
+                    first, later = pool.submit(peaks, name, path).result()
+                    print(f"| {name} | {first:.0f} | {later:.0f} |")
             continue
         ms = measure(path, args.rounds)
         print("| Reader | First call, ms | Later calls, ms |\n|---|---|---|")
