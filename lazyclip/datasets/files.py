@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from lazyclip.errors import BackendError, InvalidVideoError, LazyClipError, VideoNotFoundError
 from lazyclip.video.source import Source, open_source
+
+T = TypeVar("T")
 
 # str.splitlines would also break at characters that JSON allows inside a string.
 _NEWLINE = re.compile(r"\r\n|\r|\n")
@@ -71,11 +73,15 @@ def read_json(path: str) -> dict[str, Any]:
     return _object(_text(path), path, 1)
 
 
-def read_json_lines(path: str) -> Iterator[dict[str, Any]]:
+def read_json_lines(path: str, parse: Callable[[dict[str, Any]], T]) -> list[T]:
+    """What `parse` makes of each line. Its failures are blamed on that line."""
+    parsed = []
     for number, line in enumerate(_NEWLINE.split(_text(path)), 1):
         # Files joined with `cat` keep a byte order mark at each seam.
         if line := line.lstrip("\ufeff").strip():
-            yield _object(line, path, number)
+            with expecting(f"{path}, line {number},"):
+                parsed.append(parse(_object(line, path, number)))
+    return parsed
 
 
 @contextmanager

@@ -49,6 +49,9 @@ class LeRobotMetadata:
         cameras: The names of the features that are videos or images.
     """
 
+    # The gaps in `tasks`, once that has been read.
+    _unlisted_tasks: Sequence[int] = ()
+
     def __init__(self, root: paths.PathLike) -> None:
         self.root = paths.absolute(root).rstrip("/")
         path = self._path("meta/info.json")
@@ -95,15 +98,16 @@ class LeRobotMetadata:
                 with files.open_parquet(open_source(path)) as parquet:
                     table = parquet.read(use_threads=False).to_pydict()
                 texts = table["__index_level_0__" if "task" not in table else "task"]
-                pairs = list(zip(table["task_index"], texts, strict=True))
+                pairs = [_task(*pair) for pair in zip(table["task_index"], texts, strict=True)]
             else:
-                pairs = [(row["task_index"], row["task"]) for row in files.read_json_lines(path)]
+                pairs = files.read_json_lines(path, lambda r: _task(r["task_index"], r["task"]))
             known: dict[int, str] = {}
             for number, text in pairs:
-                if known.setdefault(_whole(number), text) != text:
+                if known.setdefault(number, text) != text:
                     raise ValueError(f"task_index {number} has two texts")
             count = max(known, default=-1) + 1
             limits.FRAMES.check(count, path)
+            self._unlisted_tasks = [number for number in range(count) if number not in known]
             return [known.get(number, "") for number in range(count)]
 
     @functools.cached_property
@@ -114,10 +118,23 @@ class LeRobotMetadata:
         for name in reversed(names) if self.version == "v2.1" else names:
             if exists(path := self._path(name)):
                 with files.expecting(path):
-                    if name.endswith(".json"):
-                        return _tensors(files.read_json(path))
-                    return _tensors(_pooled([row["stats"] for row in files.read_json_lines(path)]))
+                    whole = name.endswith(".json")
+                    found = files.read_json(path) if whole else _pooled(self._episode_stats(path))
+                    return _tensors(found, path)
         return {}
+
+    def _episode_stats(self, path: str) -> list[dict[str, Any]]:
+        """One entry for each episode. Pooling any other set would give plausible, wrong figures."""
+        found = dict(
+            files.read_json_lines(path, lambda row: (_whole(row["episode_index"]), row["stats"]))
+        )
+        episodes = self._episodes["episode_index"][self._episodes["length"] > 0].tolist()
+        if lacking := [episode for episode in episodes if episode not in found]:
+            raise InvalidVideoError(
+                f"{path} has no line for episode {lacking[0]}, so the dataset's statistics are "
+                "unknown. Restore the file, or compute them from the steps."
+            )
+        return [found[episode] for episode in episodes]
 
     @property
     def _packed(self) -> bool:
@@ -171,7 +188,7 @@ class LeRobotMetadata:
         """The columns of the episode table, sorted by episode."""
         path = self._path("meta/episodes" if self._packed else "meta/episodes.jsonl")
         with files.expecting(path):
-            rows = self._episode_tables() if self._packed else list(files.read_json_lines(path))
+            rows = self._episode_tables() if self._packed else files.read_json_lines(path, _episode)
             if not rows:
                 raise InvalidVideoError(f"{path} lists no episodes. Restore it, or record some.")
             table = {}
@@ -245,20 +262,41 @@ def chosen(argument: str, asked: Sequence[str], available: Sequence[str], root: 
 
 
 def _whole(value: Any) -> int:
-    number = float(value)
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
     if number < 0 or not number.is_integer():
         raise ValueError(f"expected a whole number of 0 or more, found {value!r}")
     return int(number)
 
 
-def _tensors(stats: dict[str, Any]) -> Stats:
-    return {
+def _episode(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: _whole(row[name]) for name in ("episode_index", "length")}
+
+
+def _task(number: Any, text: Any) -> tuple[int, str]:
+    if not isinstance(text, str):
+        raise ValueError(f"expected the text of task {number}, found {text!r}")
+    return _whole(number), text
+
+
+def _tensors(stats: dict[str, Any], path: str) -> Stats:
+    tensors = {
         column: {
             name: torch.from_numpy(np.array(value, np.int64 if name == "count" else np.float32))
             for name, value in entry.items()
         }
         for column, entry in stats.items()
     }
+    if spoilt := [c for c, e in tensors.items() if not all(v.isfinite().all() for v in e.values())]:
+        warnings.warn(
+            f"{path} has null, NaN or infinite statistics for {spoilt}. Compute those from the "
+            "steps before normalizing with them.",
+            LazyClipWarning,
+            stacklevel=4,
+        )
+    return tensors
 
 
 def _pooled(episodes: list[dict[str, Any]]) -> dict[str, Any]:

@@ -70,10 +70,11 @@ def read_steps(
 
 def task_texts(metadata: LeRobotMetadata, numbers: Ints) -> np.ndarray:
     tasks = metadata.tasks
-    if (unknown := numbers[(numbers < 0) | (numbers >= len(tasks))]).size:
+    unlisted = (numbers < 0) | (numbers >= len(tasks)) | np.isin(numbers, metadata._unlisted_tasks)
+    if (unknown := numbers[unlisted]).size:
         raise InvalidVideoError(
-            f"{metadata.root} has steps with the task_index {unknown[0]}, but meta/ lists "
-            f"{len(tasks)} tasks. Restore the file of tasks."
+            f"{metadata.root} has steps with the task_index {unknown[0]}, but meta/ lists no "
+            "such task. Restore the file of tasks."
         )
     return np.fromiter((tasks[number] for number in numbers.tolist()), object, len(numbers))
 

@@ -137,7 +137,9 @@ def test_metadata_as_editors_save_it(v21, encoding, newline):
     ("line", "message"),
     [
         ('{"episode_index": 6, "len', "line 7, is not valid JSON"),
-        ('{"episode_index": 6}', "lacks 'length'"),
+        ('{"episode_index": 6}', "line 7, lacks 'length'"),
+        ('{"episode_index": 6, "length": null}', "line 7, .*whole number.*found None"),
+        ('{"episode_index": 6, "length": "n/a"}', "line 7, .*whole number.*found 'n/a'"),
         ('{"episode_index": 6, "length": -1}', "found -1"),
         ('{"episode_index": 5, "length": 51}', "episode 5 twice"),
     ],
@@ -147,6 +149,44 @@ def test_a_bad_line_of_metadata(v21, line, message):
         file.write(line)
     with pytest.raises(InvalidVideoError, match=f"episodes.jsonl.*{message}"):
         load_lerobot(v21)
+
+
+def edit_lines(path, change):
+    path.write_text("\n".join(change(path.read_text().splitlines())))
+
+
+@pytest.mark.parametrize("kept", [0, 5])
+def test_statistics_that_lack_an_episode_are_refused(v21, kept):
+    edit_lines(v21 / "meta/episodes_stats.jsonl", lambda lines: lines[:kept])
+    with pytest.raises(InvalidVideoError, match=f"stats.jsonl has no line for episode {kept}"):
+        _ = LeRobotMetadata(v21).stats
+
+
+def test_statistics_count_each_listed_episode_once(v21):
+    edit_lines(v21 / "meta/episodes_stats.jsonl", lambda lines: lines + lines[:2])
+    edit_lines(v21 / "meta/episodes.jsonl", lambda lines: lines[:5])
+    edit_info(v21, lambda info: info.update(total_episodes=5))
+    index = LeRobotMetadata(v21).stats["index"]
+    assert (index["count"].item(), index["mean"].item()) == (189, 94)
+
+
+def test_a_null_statistic_is_reported(v30):
+    (v30 / "meta/stats.json").write_text('{"action": {"std": [null, 2]}, "index": {"std": [1]}}')
+    with pytest.warns(LazyClipWarning, match=r"stats.json has null.*\['action'\]"):
+        assert LeRobotMetadata(v30).stats["action"]["std"][1] == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "message"),
+    [
+        ("", "task_index 0, but meta/ lists no such task"),
+        ('{"task_index": 0, "task": null}', "tasks.jsonl, line 1, .*text of task 0"),
+    ],
+)
+def test_a_step_whose_task_is_lost_is_refused(v21, first, message):
+    edit_lines(v21 / "meta/tasks.jsonl", lambda lines: [first, *lines[1:]])
+    with pytest.raises(InvalidVideoError, match=message):
+        load_lerobot(v21, columns=["task"])
 
 
 @pytest.mark.parametrize("name", [WRIST_21, "data/chunk-000/episode_000001.parquet"])
