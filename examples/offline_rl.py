@@ -25,7 +25,7 @@ from torchrl.objectives import IQLLoss, SoftUpdate
 
 from lazyclip import DecodeVideoTransform, VideoClipRef
 
-SIDE = 32
+SIDE, CELLS = 32, 8
 STACK = [-1, 0]  # One frame shows the angle. It takes two to show the speed.
 MAX_TORQUE = 2.0
 
@@ -73,8 +73,9 @@ def record(path, world, seed, length):
         frames.append(frame)
         rewards.append(reward)
     with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", rate=20, options={"crf": "12", "g": "8"})
-        stream.height = stream.width = SIDE
+        # Lossless, so that the policy is trained on the very pixels that it is evaluated on.
+        stream = container.add_stream("libx264rgb", rate=20, options={"qp": "0", "g": "8"})
+        stream.height, stream.width, stream.pix_fmt = SIDE, SIDE, "rgb24"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())
@@ -91,24 +92,24 @@ def record(path, world, seed, length):
     return TensorDict(pixels=video[:-1], action=action, next=outcome, batch_size=[length])
 
 
-class Network(nn.Module):
-    """An MLP over the darkness of the newest frame, its change, and any further inputs."""
+def view(pixels):
+    """From stacks of two frames to the darkness of the newer one, and its change."""
+    # Coarse cells change smoothly with the angle, so few episodes are enough to learn from.
+    darkness = nn.functional.avg_pool2d(1 - pixels[:, :, 1] / 255, SIDE // CELLS)
+    before, now = darkness.flatten(-2).unbind(1)
+    return torch.cat([3 * now, 15 * (now - before)], -1)
 
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.eye = nn.Sequential(nn.Linear(2 * SIDE**2, 128), nn.LayerNorm(128), nn.ReLU())
-        self.head = MLP(128 + inputs, outputs, num_cells=[128, 128], activation_class=nn.ReLU)
 
-    def forward(self, pixels, *others):
-        before, now = (1 - pixels[..., 1, :, :].flatten(-2) / 255).unbind(-2)
-        return self.head(self.eye(torch.cat([now, 3 * (now - before)], -1)), *others)
+def network(inputs, outputs):
+    """An MLP over a view and any further inputs."""
+    return MLP(2 * CELLS**2 + inputs, outputs, num_cells=[128, 128], activation_class=nn.ReLU)
 
 
 def make_loss():
     actor = ProbabilisticActor(
         TensorDictModule(
-            nn.Sequential(Network(0, 2), NormalParamExtractor(scale_lb=0.1)),
-            in_keys=["pixels"],
+            nn.Sequential(network(0, 2), NormalParamExtractor(scale_lb=0.1)),
+            in_keys=["view"],
             out_keys=["loc", "scale"],
         ),
         in_keys=["loc", "scale"],
@@ -116,8 +117,8 @@ def make_loss():
         # Wider than the actions, since one on the bound would have no finite log-probability.
         distribution_kwargs={"low": -1.5, "high": 1.5},
     )
-    quality = ValueOperator(Network(1, 1), in_keys=["pixels", "action"])
-    value = ValueOperator(Network(0, 1), in_keys=["pixels"])
+    quality = ValueOperator(network(1, 1), in_keys=["view", "action"])
+    value = ValueOperator(network(0, 1), in_keys=["view"])
     loss = IQLLoss(actor, quality, value, temperature=3.0, expectile=0.7)
     loss.make_value_estimator(gamma=0.95)
     return actor, loss
@@ -150,41 +151,46 @@ def main(argv=None):
     parser.add_argument("--plot", default="offline_rl.png", help="where the plot goes")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
-    episodes, updates, trials, horizon = (3, 10, 2, 20) if args.short else (200, 2000, 10, 200)
+    episodes, updates, trials, horizon = (3, 10, 2, 20) if args.short else (500, 1500, 10, 200)
     torch.manual_seed(args.seed)
     worlds = [Pendulum() for _ in range(trials)]
 
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{episode}.mp4") for episode in range(episodes)]
-        steps = torch.cat([record(path, worlds[0], seed, 80) for seed, path in enumerate(paths)])
+        steps = torch.cat([record(path, worlds[0], seed, 40) for seed, path in enumerate(paths)])
         size = sum(path.stat().st_size for path in paths)
         print(f"Recorded {len(steps):,} steps in {size / 1e6:.1f} MB of video")
         buffer = TensorDictReplayBuffer(
             storage=LazyTensorStorage(len(steps)),
-            batch_size=128,
+            batch_size=512,
             transform=DecodeVideoTransform(
-                in_keys=["pixels", ("next", "pixels")], offsets=STACK, cache_bytes=64 << 20
+                in_keys=["pixels", ("next", "pixels")], offsets=STACK, cache_bytes=128 << 20
             ),
         )
         buffer.extend(steps)
 
         actor, loss = make_loss()
-        optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3, fused=True)
+        optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
         target = SoftUpdate(loss, tau=0.02)
 
         @torch.no_grad()
         def policy(pixels):
-            distribution = actor.get_dist(TensorDict(pixels=pixels, batch_size=len(pixels)))
+            distribution = actor.get_dist(TensorDict(view=view(pixels), batch_size=len(pixels)))
             return distribution.deterministic_sample[:, 0].clamp(-1, 1)
 
         random_return = evaluate(lambda pixels: torch.rand(len(pixels)) * 2 - 1, worlds, horizon)
         print(f"Random policy: return {random_return:.0f}")
         returns = {0: evaluate(policy, worlds, horizon)}
         for update in range(1, updates + 1):
-            losses = loss(buffer.sample())
+            batch = buffer.sample()
+            for step in (batch, batch["next"]):
+                step["view"] = view(step.pop("pixels"))
+            losses = loss(batch)
             optimizer.zero_grad()
             (losses["loss_actor"] + losses["loss_qvalue"] + losses["loss_value"]).backward()
             optimizer.step()
+            schedule.step()
             target.step()
             if update % (updates // 5) == 0:
                 returns[update] = evaluate(policy, worlds, horizon)
