@@ -50,7 +50,8 @@ def test_frames_and_metadata(episodes, backend):
     indices = [0, 6, 13, 20, 26, 33]
     assert np.array_equal(frames, play(episodes[1])[indices].permute(0, 2, 3, 1))
     assert shown(frames) == [100 + index for index in indices]
-    assert metadata == VideoMetadata(40, 30.0, 64, 48, 40 / 30, backend, indices)
+    used = "pyav" if backend == "auto" else backend
+    assert metadata == VideoMetadata(40, 30.0, 64, 48, 40 / 30, used, indices)
     assert metadata.timestamps == [index / 30 for index in indices]
 
 
