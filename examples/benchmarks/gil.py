@@ -16,7 +16,7 @@ from workloads import WORKLOADS, machine
 
 from lazyclip import DecodeVideoTransform, VideoClipRef
 
-RATE, SECONDS = 500, 4
+RATE, SECONDS = 500, 6
 
 
 def decode_for_ever(name: str) -> None:
@@ -35,9 +35,11 @@ def decode_for_ever(name: str) -> None:
 def samples(pid: int, *flags: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
         stacks = Path(folder, "stacks")
-        options = f"record -f raw -r {RATE} -d {SECONDS} -p {pid} -o".split()
+        options = f"record --nonblocking -f raw -r {RATE} -d {SECONDS} -p {pid} -o".split()
         subprocess.run(["py-spy", *options, stacks, *flags], check=True, capture_output=True)
-        return sum(int(line.split()[-1]) for line in stacks.read_text().splitlines())
+        # py-spy takes idle pool threads for busy ones now and then.
+        lines = [line for line in stacks.read_text().splitlines() if "decode_for_ever" in line]
+        return sum(int(line.split()[-1]) for line in lines)
 
 
 def main() -> None:
