@@ -6,6 +6,7 @@ from numbered import needs_torchcodec, write_video
 from tensordict import TensorDict
 
 import lazyclip
+from lazyclip.cli import main
 from lazyclip.video import catalog
 
 os.environ.setdefault("SVT_LOG", "0")
@@ -24,6 +25,15 @@ def fresh_state(tmp_path_factory, monkeypatch):
 @pytest.fixture(params=["auto", "pyav", pytest.param("torchcodec", marks=needs_torchcodec)])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words, status=0):
+        assert main(list(map(str, words))) == status, capsys.readouterr()
+        return "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture(scope="session")

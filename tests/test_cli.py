@@ -27,15 +27,6 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(optimize, "_SECONDS_TIMED", 0.01)
 
 
-@pytest.fixture
-def command(capsys):
-    def run(*words, status=0):
-        assert main(list(map(str, words))) == status, capsys.readouterr()
-        return "".join(capsys.readouterr())
-
-    return run
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

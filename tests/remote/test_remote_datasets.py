@@ -11,7 +11,7 @@ from remote.mock_stores import SECRET, as_scheme
 
 import lazyclip
 from lazyclip import VideoClipRef
-from lazyclip.cli import main, optimize
+from lazyclip.cli import optimize
 from lazyclip.video import catalog, playback
 from lazyclip.video.source import list_files
 
@@ -25,15 +25,6 @@ def served(server, monkeypatch):
     monkeypatch.setattr(optimize, "_SECONDS_TIMED", 0.01)
     for version in ("v21", "v30"):
         shutil.copytree(DATASETS / version, server.folder / version)
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*words, status=0):
-        assert main(list(map(str, words))) == status, capsys.readouterr()
-        return "".join(capsys.readouterr())
-
-    return run
 
 
 def assert_same(root, version):
