@@ -36,6 +36,26 @@ def test_storages(steps, storage, cls, backend):
     assert numbers(buffer[47]["pixels"]) == 107
 
 
+@pytest.mark.parametrize("key", ["frame", ("camera", "top")])
+@pytest.mark.parametrize("storage", STORAGES)
+def test_decoding_in_place_leaves_the_storage_its_references(steps, storage, key):
+    buffer = rl.ReplayBuffer(storage=storage(6), transform=DecodeVideoTransform(in_keys=[key]))
+    buffer.extend(TensorDict({key: steps["frame"][:6], "number": steps["number"][:6]}, [6]))
+    whole = [...] if issubclass(storage, rl.TensorStorage) else []
+
+    for index in [3, slice(2, 5), slice(None), *whole] * 2:
+        for batch in buffer[index], buffer.sample(8):
+            assert numbers(batch[key]) == batch["number"].tolist()
+
+    assert isinstance(buffer.storage[3][key], VideoClipRef)
+
+
+def test_outside_a_buffer_the_transform_works_in_place(steps):
+    batch = steps[:3]
+    assert DecodeVideoTransform(in_keys=["frame"])(batch) is batch
+    assert numbers(batch["frame"]) == [0, 1, 2]
+
+
 @pytest.mark.parametrize("storage", STORAGES)
 def test_adding_single_steps_past_the_end(steps, storage):
     buffer = make(storage(50))

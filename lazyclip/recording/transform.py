@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, lazy_stack
+from tensordict import NestedKey, TensorDictBase, lazy_stack
 from torchrl.data import ReplayBuffer
 from torchrl.envs.transforms import MultiStepTransform, Transform
 
@@ -26,7 +26,7 @@ from lazyclip.recording.steps import Steps, next_key
 from lazyclip.recording.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
 from lazyclip.recording.writer import Settings
 from lazyclip.ref import from_fields, holds_references, output_device
-from lazyclip.transforms.decode import key_list, offsets_per_key, pad_key
+from lazyclip.transforms.decode import key_list, offsets_per_key, pad_key, put, put_frames
 from lazyclip.video import paths
 from lazyclip.video.address import RECORDING
 from lazyclip.video.index import Ints
@@ -174,11 +174,7 @@ class RecordVideoTransform(Transform):
         if written.cut_short:
             self._warn_of_padding("More episodes are in progress than max_streams")
         stored = tensordict.exclude(*map(next_key, keys)).clone(recurse=False)
-        for key, fields in written.references.items():
-            if isinstance(stored, LazyStackedTensorDict):
-                stored.del_(key)
-            stored.set(key, from_fields(fields))
-        return stored
+        return put(stored, {key: from_fields(f) for key, f in written.references.items()})
 
     def _entries(self, data: TensorDictBase) -> dict[NestedKey, Any]:
         found = {key: data.get(key, None) for key in self.in_keys}
@@ -212,14 +208,8 @@ class RecordVideoTransform(Transform):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self._decodes:
-            decoded = self._decode(tensordict)
-            tensordict = tensordict.clone(recurse=False)  # A list storage hands out its own rows.
-            if any(tensordict.device not in (None, tensor.device) for tensor in decoded.values()):
-                tensordict.clear_device_()
-            for key, tensor in decoded.items():
-                if isinstance(tensordict, LazyStackedTensorDict) and key in self.in_keys:
-                    tensordict.del_(key)
-                tensordict.set(key, tensor)
+            # A copy, because a storage may hand out its own rows.
+            tensordict = put_frames(tensordict.clone(recurse=False), self._decode(tensordict))
         self._session.pruner.tick(self._session)
         return tensordict
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import dispatch
 from torchrl.data import Binary, Bounded, Composite, Unbounded
 from torchrl.envs.transforms import Transform
@@ -48,10 +50,32 @@ def offsets_per_key(offsets: Any, keys: Sequence[NestedKey]) -> list[Ints | None
     return [None if item is None else window_offsets(item) for item in offsets]
 
 
-def _with(data: TensorDictBase, entries: dict[NestedKey, torch.Tensor]) -> TensorDictBase:
-    for key, tensor in entries.items():
-        data.set(key, tensor)
+def put(data: TensorDictBase, entries: Mapping[NestedKey, Any]) -> TensorDictBase:
+    """Set `entries` in place, where frames may replace references or the reverse."""
+    for key, value in entries.items():
+        if isinstance(data, LazyStackedTensorDict) and key in data.keys(True):
+            data.del_(key)  # A lazy stack would write into the entry that is there.
+        data.set(key, value)
     return data
+
+
+def put_frames(sample: TensorDictBase, frames: Mapping[NestedKey, torch.Tensor]) -> TensorDictBase:
+    if any(sample.device not in (None, tensor.device) for tensor in frames.values()):
+        # A sample from a CPU storage would pull the frames back to the CPU.
+        sample.clear_device_()
+    return put(sample, frames)
+
+
+def writable(data: TensorDictBase) -> TensorDictBase:
+    """What a transform may set keys in: `data`, or a shallow copy if it comes from a buffer.
+
+    `buffer[:]` hands out a full storage's own tensordict, and a list storage its own rows. A
+    buffer does not tell its transforms that they are in one, but the stack does.
+    """
+    call: FrameType | None = sys._getframe()
+    while call and not call.f_globals.get("__name__", "").startswith("torchrl.data.replay_buffers"):
+        call = call.f_back
+    return data.clone(recurse=False) if call else data
 
 
 class DecodeVideoTransform(Transform):
@@ -154,17 +178,14 @@ class DecodeVideoTransform(Transform):
     @dispatch(source="in_keys", dest="out_keys")
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         decoded = self._decode(tensordict, skip_missing=self.missing_tolerance)
-        if any(tensordict.device not in (None, tensor.device) for tensor in decoded.values()):
-            # A sample from a CPU storage would pull the frames back to the CPU.
-            tensordict.clear_device_()
-        return _with(tensordict, decoded)
+        return put_frames(writable(tensordict), decoded)
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         decoded = self._decode(next_tensordict, skip_missing=self.missing_tolerance)
-        return _with(next_tensordict, decoded)
+        return put(next_tensordict, decoded)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
-        return _with(tensordict_reset, self._decode(tensordict_reset, skip_missing=True))
+        return put(tensordict_reset, self._decode(tensordict_reset, skip_missing=True))
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         if not self._frame_types and self.parent is not None:
