@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import weakref
 from collections.abc import Iterable, Iterator
@@ -97,8 +98,14 @@ class Session:
         self._announce(segments=segments)
 
     def _in_use(self) -> frozenset[Segment]:
-        """All that the buffer's rows may point at, now or a moment ago."""
-        return frozenset(list_segments(self.settings.folder).keys() - self.pruner.unneeded)
+        """All that the buffer's rows may point at, now or a moment ago.
+
+        That includes segments not yet begun: the window of a row in an open episode will see them.
+        """
+        settings, unneeded = self.settings, self.pruner.unneeded
+        ahead = range(math.ceil(settings.reach / settings.segment_frames) + 1)
+        present = list_segments(settings.folder).keys() - unneeded
+        return frozenset(Segment(t, n + step) for t, n in present for step in ahead) - unneeded
 
     def checkpoint(self) -> dict[str, Any]:
         segments = self._in_use()

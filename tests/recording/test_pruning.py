@@ -215,6 +215,20 @@ def test_a_checkpoint_gives_its_exact_pixels_after_more_training(tmp_path, way, 
         check(rb[:])
 
 
+def test_a_checkpoint_keeps_what_the_windows_of_an_open_episode_come_to_see(tmp_path):
+    rb, recorder = pruned(tmp_path / "videos", offsets=[0, 3])
+    steps = rollout([200])
+    rb.extend(steps[: SEGMENT - 1])
+    rb.dumps(tmp_path / "checkpoint")
+    for batch in steps[SEGMENT - 1 :].split(SEGMENT):
+        rb.extend(batch)
+        rb.sample()
+    recorder.prune()
+    rb.loads(tmp_path / "checkpoint")
+
+    check_windows(rb[:], [0, 3])
+
+
 def test_a_checkpoint_from_before_pruning_began_is_kept(tmp_path):
     rb, recorder = buffer(tmp_path / "videos", 50, segment_frames=SEGMENT)
     train(rb, 0, 2)
