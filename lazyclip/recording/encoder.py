@@ -38,16 +38,18 @@ class Coding:
     fps: float
 
     def __post_init__(self) -> None:
+        plain = vars(self)  # NumPy's numbers become Python's, for `Fraction` and for pickles.
         if self.codec not in _HIGHEST_CRF:
             raise UsageError(f"Unknown codec {self.codec!r}. Choose from {list(_HIGHEST_CRF)}.")
         if self.crf is not None:
             highest = _HIGHEST_CRF[self.codec]
             if highest is None:
                 raise UsageError(f'{self.codec} is always lossless. Drop crf, or use codec="h264".')
-            whole_number("crf", self.crf, 1, highest)
-        whole_number("keyframe_interval", self.keyframe_interval, 1)
+            plain["crf"] = whole_number("crf", self.crf, 1, highest)
+        plain["keyframe_interval"] = whole_number("keyframe_interval", self.keyframe_interval, 1)
         if not isinstance(self.fps, numbers.Real) or not 0.001 <= self.fps <= 1000:
             raise UsageError(f"fps must lie between 0.001 and 1000, got {self.fps!r}.")
+        plain["fps"] = float(self.fps)
 
 
 class _Setup(NamedTuple):

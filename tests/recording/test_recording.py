@@ -104,6 +104,13 @@ def test_fps_sets_the_playing_speed_and_not_the_quality(tmp_path, codec):
     assert torch.equal(*decoded)
 
 
+def test_options_can_be_numpy_numbers(tmp_path):
+    rb, _ = buffer(tmp_path, fps=np.float32(30), keyframe_interval=np.int64(4))
+    rb.extend(rollout([9]))
+
+    check(rb[:])
+
+
 def test_each_frame_is_stored_once_and_each_step_has_one_reference(tmp_path):
     rb, _ = buffer(tmp_path)
     for batch in rollout([5, 1, 9]).split(4):
