@@ -16,11 +16,10 @@ from numpy.typing import NDArray
 from lazyclip.video import limits
 from lazyclip.video.decoders.base import CodecError, Packet
 from lazyclip.video.decoders.libav import pointers_of
-from lazyclip.video.decoders.swscale import BICUBIC, Converter, Kind, converter_for
+from lazyclip.video.decoders.swscale import BICUBIC, SUBSAMPLED, Converter, Kind, converter_for
 from lazyclip.video.index import Codec, Picture
 
 _SMALL_PLANE = 32 << 10
-_PLANAR_SHORTCUTS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 
 
 def safety_options(codec: Codec) -> dict[str, Any]:
@@ -98,7 +97,7 @@ def _planar_shortcut_is_exact(name: str, width: int, height: int) -> bool:
 
     That depends on which routines FFmpeg has for this processor, so try it on noise.
     """
-    if name not in _PLANAR_SHORTCUTS or width % 2 or height % 2:
+    if name not in SUBSAMPLED or width % 2 or height % 2:
         return False
     frame = av.VideoFrame(width, min(height, 16), name)
     for seed, plane in enumerate(frame.planes):

@@ -23,7 +23,7 @@ from lazyclip.video.decoders import libav
 BICUBIC = Interpolation.BICUBIC
 
 # Formats whose conversion does not depend on where the chroma samples sit.
-_FORMATS = ("gbrp", "yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+SUBSAMPLED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
 # Converting fewer pixels than this is quicker than getting the GIL back.
 _KEEP_GIL_BELOW = 128 * 128
 _FULL_RANGE, _ONE = 2, 1 << 16
@@ -74,7 +74,7 @@ class Converter:
 @functools.lru_cache(maxsize=256)
 def _is_exact(kind: Kind) -> bool:
     """That depends on which routines FFmpeg has for this processor, so try it."""
-    if kind.format not in _FORMATS:
+    if kind.format not in ("gbrp", *SUBSAMPLED):
         return False
     # The vector routines work in blocks, and would write past a row that ends inside one.
     if kind.format != "gbrp" and (kind.width % 16 or kind.height % 2):
