@@ -21,7 +21,7 @@ from lazyclip.datasets.metadata import LeRobotMetadata, chosen
 from lazyclip.datasets.steps import Steps, read_steps, task_texts
 from lazyclip.datasets.transitions import check_options, observed, transitions_of, with_outcomes
 from lazyclip.errors import UsageError
-from lazyclip.transforms.decode import DecodeVideoTransform, pad_key
+from lazyclip.transforms.decode import DecodeVideoTransform, pad_key, writable
 from lazyclip.video.paths import PathLike
 
 # Of a pickled buffer, which holds the attributes of its metadata and of the two transforms below.
@@ -202,6 +202,7 @@ class _TaskText(Transform):
         task_texts(metadata, steps.data.get(self._number).unique().numpy())
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        tensordict = writable(tensordict)
         numbers = tensordict.get(self._number)
         if not numbers.numel():
             return tensordict
@@ -227,6 +228,7 @@ class _Neighbours(Transform):
         self._bounds = torch.from_numpy(np.stack([stops - steps.lengths, stops - 1])[:, order])
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        tensordict = writable(tensordict)
         episodes = tensordict.get(self._episode).contiguous()
         first, last = self._bounds[:, torch.searchsorted(self._episodes, episodes)]
         rows = first + tensordict.get(self._frame)

@@ -14,7 +14,7 @@ from torchrl.envs.transforms import Transform
 
 from lazyclip._rows import integers
 from lazyclip.errors import LazyClipWarning, UsageError
-from lazyclip.transforms.decode import key_list
+from lazyclip.transforms.decode import key_list, put, writable
 
 _FORMAT = 1
 _TRAJECTORY_KEYS = (("collector", "traj_ids"), "episode")
@@ -122,9 +122,7 @@ class AugmentClipTransform(Transform):
                 raise KeyError(
                     f"{key!r} is not in the data, whose keys are {list(tensordict.keys())}."
                 )
-        for key, frames in results.items():
-            tensordict.set(key, frames)
-        return tensordict
+        return put(writable(tensordict), results)
 
     def _count_clips(self, data: TensorDictBase) -> int:
         if not data.ndim:
@@ -198,7 +196,7 @@ def _check_frames(frames: Any, key: NestedKey, batch_dims: int) -> None:
             "Decode that key first, with DecodeVideoTransform."
         )
     shape = frames.shape[batch_dims:]
-    if len(shape) < 2 or (len(shape) > 2 and shape[-1] == 3 and shape[-3] > 4):
+    if len(shape) < 2 or (len(shape) > 2 and shape[-1] in (1, 3) and shape[-3] > 4):
         raise UsageError(
             f"The frames at {key!r} are {list(frames.shape)}, but must be [..., C, H, W]. If their "
             "channels come last, call movedim(-1, -3)."

@@ -216,3 +216,13 @@ def test_a_buffer_pickled_in_format_1_still_samples():
 def test_bad_arguments_are_explained(options, message):
     with pytest.raises(UsageError, match=message):
         LeRobotReplayBuffer(DATA / "v30", batch_size=60, **options)
+
+
+def test_reading_a_whole_buffer_leaves_its_columns_alone():
+    buffer = LeRobotReplayBuffer(
+        DATA / "v30", batch_size=4, cameras=[], delta_timestamps={"action": [0, 1 / 30]}
+    )
+    actions = load_lerobot(DATA / "v30", cameras=[])["action"]
+
+    for _ in range(2):
+        assert torch.equal(buffer[:]["action"][:, 0], actions)

@@ -237,3 +237,19 @@ def test_an_environment_is_refused():
     env = PendulumEnv().append_transform(AugmentClipTransform(in_keys=["pixels"], shift=1))
     with pytest.raises(UsageError, match="replay buffer"):
         env.reset()
+
+
+def test_reading_a_whole_buffer_leaves_its_pixels_alone(steps):
+    raw = TensorDict(pixels=steps["frame"][:8].decode(), batch_size=[8])
+    flip = AugmentClipTransform(in_keys=["pixels"], flip=1.0)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(8), transform=flip)
+    buffer.extend(raw)
+
+    for _ in range(2):
+        assert torch.equal(buffer[:]["pixels"], raw["pixels"].flip(-1))
+
+
+def test_gray_frames_with_channels_last_are_refused():
+    frames = TensorDict(pixels=torch.zeros(2, 48, 64, 1), batch_size=[2])
+    with pytest.raises(UsageError, match="channels come last"):
+        AugmentClipTransform(in_keys=["pixels"], flip=1.0)(frames)
