@@ -21,7 +21,11 @@ from lazyclip.datasets.metadata import LeRobotMetadata, chosen
 from lazyclip.datasets.steps import Steps, read_steps, task_texts
 from lazyclip.datasets.transitions import check_options, observed, transitions_of, with_outcomes
 from lazyclip.errors import UsageError
-from lazyclip.transforms.decode import DecodeVideoTransform, pad_key, writable
+from lazyclip.transforms.decode import DecodeVideoTransform
+from lazyclip.transforms.entries import (
+    pad_key,
+    writable,
+)
 from lazyclip.video.paths import PathLike
 
 # Of a pickled buffer, which holds the attributes of its metadata and of the two transforms below.

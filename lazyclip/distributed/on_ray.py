@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 import os
 import uuid
 from collections import deque
@@ -19,6 +18,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from lazyclip import _build
 from lazyclip.errors import BackendError, UsageError
 from lazyclip.video import cache_folder, paths
+from lazyclip.video.arguments import whole_number
 from lazyclip.video.progress import progress
 from lazyclip.video.threads import default_threads
 
@@ -39,12 +39,6 @@ def _ray() -> Any:
     if not ray.is_initialized():
         raise UsageError("Ray is not running in this process. Call ray.init() first.")
     return ray
-
-
-def _at_least_one(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or value < 1:
-        raise UsageError(f"{name} must be an integer of at least 1, got {value!r}.")
-    return operator.index(value)
 
 
 def _settings() -> dict[str, str]:
@@ -124,8 +118,8 @@ class RayDecoderPool:
     ) -> None:
         if not callable(transform):
             raise UsageError(f"transform must be callable, got {type(transform).__name__}.")
-        count = _at_least_one("num_actors", num_actors)
-        self._prefetch = 2 * count if prefetch is None else _at_least_one("prefetch", prefetch)
+        count = whole_number("num_actors", num_actors)
+        self._prefetch = 2 * count if prefetch is None else whole_number("prefetch", prefetch)
         options = {"num_cpus": 1, "max_restarts": -1, "max_task_retries": _RETRIES}
         options |= actor_options or {}
         actor = _ray().remote(_Decoder).options(**options)

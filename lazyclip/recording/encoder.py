@@ -13,19 +13,13 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from lazyclip.errors import BackendError, UsageError
+from lazyclip.video.arguments import whole_number
 from lazyclip.video.index import Codec, Picture
 
 _HIGHEST_CRF = {"h264": 51, "vp9": 63, "ffv1": None}
 _LIMITED_RANGE, _FULL_RANGE = 1, 2
 # Encoders spend more bits on frames that show for longer. Players go by the container's rate.
 _LOSSY_FPS = 30
-
-
-def whole_number(name: str, value: object, lowest: int, highest: int = 2**31 - 1) -> int:
-    if not isinstance(value, numbers.Integral) or not lowest <= int(value) <= highest:
-        bounds = f"from {lowest} to {highest}" if highest < 2**31 - 1 else f"of at least {lowest}"
-        raise UsageError(f"{name} must be an integer {bounds}, got {value!r}.")
-    return int(value)
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,9 @@ class Coding:
             if highest is None:
                 raise UsageError(f'{self.codec} is always lossless. Drop crf, or use codec="h264".')
             plain["crf"] = whole_number("crf", self.crf, 1, highest)
-        plain["keyframe_interval"] = whole_number("keyframe_interval", self.keyframe_interval, 1)
+        plain["keyframe_interval"] = whole_number(
+            "keyframe_interval", self.keyframe_interval, 1, 2**31 - 1
+        )
         if not isinstance(self.fps, numbers.Real) or not 0.001 <= self.fps <= 1000:
             raise UsageError(f"fps must lie between 0.001 and 1000, got {self.fps!r}.")
         plain["fps"] = float(self.fps)

@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict import NestedKey, TensorDictBase
 
 from lazyclip.errors import UsageError
 from lazyclip.recording.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS
+from lazyclip.transforms.entries import (
+    TRAJECTORY_KEYS,
+    next_key,
+)
 from lazyclip.video import limits
 from lazyclip.video.index import Picture
 
-_TRAJECTORY_KEYS = (("collector", "traj_ids"), "traj_ids", "episode")
 _END_FLAGS = ("done", "terminated", "truncated")
-
-
-def next_key(key: NestedKey) -> NestedKey:
-    return unravel_key(("next", key))
 
 
 class Format(NamedTuple):
@@ -136,7 +135,7 @@ class Steps:
         return np.any([grid.reshape(*self.shape, -1).all(-1) for grid in grids], axis=0)
 
     def _trajectories(self) -> np.ndarray | None:
-        for key in _TRAJECTORY_KEYS if self._traj_key is None else [self._traj_key]:
+        for key in TRAJECTORY_KEYS if self._traj_key is None else [self._traj_key]:
             ids = self._data.get(key, None)
             if isinstance(ids, torch.Tensor) and ids.numel() == self._batch.numel():
                 return self._grid(ids).reshape(self.shape)

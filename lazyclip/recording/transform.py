@@ -20,15 +20,23 @@ from torchrl.envs.transforms import MultiStepTransform, Transform
 from lazyclip._rows import OPEN_END, Rows
 from lazyclip.errors import BackendError, LazyClipWarning, UsageError
 from lazyclip.recording import holds
-from lazyclip.recording.encoder import Coding, whole_number
+from lazyclip.recording.encoder import Coding
 from lazyclip.recording.session import Session
-from lazyclip.recording.steps import Steps, next_key
+from lazyclip.recording.steps import Steps
 from lazyclip.recording.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
 from lazyclip.recording.writer import Settings
 from lazyclip.ref import from_fields, holds_references, output_device
-from lazyclip.transforms.decode import key_list, offsets_per_key, pad_key, put, put_frames
+from lazyclip.transforms.entries import (
+    key_list,
+    next_key,
+    offsets_per_key,
+    pad_key,
+    put,
+    put_frames,
+)
 from lazyclip.video import paths
 from lazyclip.video.address import RECORDING
+from lazyclip.video.arguments import whole_number
 from lazyclip.video.index import Ints
 from lazyclip.video.reader import Reader
 
@@ -100,7 +108,7 @@ class RecordVideoTransform(Transform):
         self._settings = Settings(
             _local_folder(directory),
             Coding(codec, crf, keyframe_interval, fps),
-            whole_number("segment_frames", segment_frames, 1),
+            whole_number("segment_frames", segment_frames, 1, 2**31 - 1),
             whole_number("max_streams", max_streams, 1),
             self._reader.num_threads,
             reach=max(farthest, _LEAST_REACH) + 1,

@@ -10,21 +10,13 @@ import numpy as np
 from lazyclip._rows import integers
 from lazyclip.errors import FrameIndexError, UsageError
 from lazyclip.video import limits
+from lazyclip.video.arguments import whole_number
 from lazyclip.video.index import Ints
-
-
-def whole(name: str, value: Any, lowest: float = 1) -> int:
-    """One whole number. A float such as `2 * 30.0` passes."""
-    number = integers(value, name)
-    if number.ndim or number < lowest:
-        bound = f" of at least {lowest}" if math.isfinite(lowest) else ""
-        raise UsageError(f"{name} must be a whole number{bound}, got {value!r:.80}.")
-    return int(number)
 
 
 def count(name: str, value: Any) -> int:
     """A length of something that is about to be allocated."""
-    number = whole(name, value)
+    number = whole_number(name, value)
     limits.FRAMES.check(number, name)
     return number
 

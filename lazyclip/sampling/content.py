@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from lazyclip.errors import UsageError
-from lazyclip.sampling import _checks
 from lazyclip.sampling._inputs import Frames, Pixels, open_frames
 from lazyclip.sampling.rules import bin_starts
+from lazyclip.video.arguments import whole_number
 from lazyclip.video.progress import progress
 from lazyclip.video.reader import Reader
 
@@ -50,9 +50,9 @@ def _scene_bounds(
     """The first frame of each scene, then the length of the video."""
     if not 0 < threshold < 1:
         raise UsageError(f"threshold is a distance between 0 and 1, got {threshold}.")
-    if (bins := _checks.whole("bins", bins, lowest=2)) > 256:
+    if (bins := whole_number("bins", bins, lowest=2)) > 256:
         raise UsageError(f"bins can be at most 256, one per level; got {bins}.")
-    shortest = _checks.whole("min_scene_len", min_scene_len)
+    shortest = whole_number("min_scene_len", min_scene_len)
     frames = open_frames(video)
     roots = (_root_histograms(frame, bins) for frame in _thumbnails(frames, None, backend))
     starts = [0]
@@ -98,7 +98,7 @@ def scene_indices(
 
     A shorter scene gives each of its frames once. The options are those of `scene_starts`.
     """
-    wanted = _checks.whole("frames_per_scene", frames_per_scene)
+    wanted = whole_number("frames_per_scene", frames_per_scene)
     scenes = pairwise(_scene_bounds(video, threshold, bins, min_scene_len, backend))
     picks = [start + bin_starts(stop - start, min(wanted, stop - start)) for start, stop in scenes]
     return torch.from_numpy(np.concatenate(picks))
@@ -129,8 +129,8 @@ def importance_indices(
         batch_size: The largest B.
         backend: "pyav", "torchcodec" or "auto".
     """
-    wanted = _checks.whole("max_frames", max_frames)
-    batch_size = _checks.whole("batch_size", batch_size)
+    wanted = whole_number("max_frames", max_frames)
+    batch_size = whole_number("batch_size", batch_size)
     if score is not None and model is not None:
         raise UsageError("Pass score or model, not both. A score function can call the model.")
     frames = open_frames(video)

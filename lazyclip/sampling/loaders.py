@@ -14,6 +14,7 @@ from lazyclip.sampling import _checks
 from lazyclip.sampling._inputs import Frames, open_frames
 from lazyclip.sampling.results import SampledVideo, VideoInfo, VideoMetadata
 from lazyclip.sampling.rules import default_sample_indices_fn, plan_frame_indices
+from lazyclip.video.arguments import whole_number
 from lazyclip.video.index import Ints
 from lazyclip.video.reader import Reader
 
@@ -116,7 +117,7 @@ def decode_video_frames(
         backend: "pyav", "torchcodec" or "auto".
     """
     default_fps = _checks.rate("default_fps", default_fps)
-    threads = None if threads is None else _checks.whole("threads", threads)
+    threads = None if threads is None else whole_number("threads", threads)
     reader = Reader(size=size, backend=backend, num_threads=threads)
     frames = open_frames(source)
     fps = frames.fps or default_fps
@@ -149,9 +150,9 @@ def decode_video_frames(
 
 
 def _ceiling(frames: Frames, reader: Reader, max_frames: Any, max_bytes: Any) -> int | None:
-    ceilings = [] if max_frames is None else [_checks.whole("max_frames", max_frames)]
+    ceilings = [] if max_frames is None else [whole_number("max_frames", max_frames)]
     if max_bytes is not None:
-        budget = _checks.whole("max_decoded_bytes", max_bytes, lowest=0)
+        budget = whole_number("max_decoded_bytes", max_bytes, lowest=0)
         each = frames.frame_bytes(reader)
         if budget < each:
             raise UsageError(

@@ -15,6 +15,7 @@ import torch
 from lazyclip.errors import FrameIndexError, UsageError
 from lazyclip.sampling import _checks
 from lazyclip.sampling.results import VideoMetadata
+from lazyclip.video.arguments import whole_number
 from lazyclip.video.index import Ints
 
 Generator = torch.Generator | np.random.Generator
@@ -33,7 +34,7 @@ def _rng(seed: int | Generator | None, generator: Generator | None) -> np.random
         return np.random.default_rng(int(torch.randint(2**62, (), generator=given, device=device)))
     if isinstance(given, np.random.Generator):
         return given
-    return np.random.default_rng(_checks.whole("seed", given, lowest=0))
+    return np.random.default_rng(whole_number("seed", given, lowest=0))
 
 
 def _spread(first: int, last: int, count: int, rounding: str = "round") -> Ints:
@@ -52,10 +53,10 @@ def dense_indices(num_frames: int, clip_len: int, stride: int = 1, start: int = 
     >>> dense_indices(10, 4, stride=3, start=4).tolist()
     [4, 7, 9, 9]
     """
-    last = _checks.whole("num_frames", num_frames) - 1
+    last = whole_number("num_frames", num_frames) - 1
     steps = torch.arange(_checks.count("clip_len", clip_len))
-    offsets = steps * min(_checks.whole("stride", stride), last)
-    return (offsets + min(_checks.whole("start", start, lowest=0), last)).clamp_(max=last)
+    offsets = steps * min(whole_number("stride", stride), last)
+    return (offsets + min(whole_number("start", start, lowest=0), last)).clamp_(max=last)
 
 
 def uniform_indices(num_frames: int, clip_len: int) -> torch.Tensor:
@@ -64,7 +65,7 @@ def uniform_indices(num_frames: int, clip_len: int) -> torch.Tensor:
     >>> uniform_indices(300, 8).tolist()
     [0, 43, 85, 128, 171, 214, 256, 299]
     """
-    last = _checks.whole("num_frames", num_frames) - 1
+    last = whole_number("num_frames", num_frames) - 1
     return torch.from_numpy(_spread(0, last, _checks.count("clip_len", clip_len)))
 
 
@@ -83,7 +84,7 @@ def segment_indices(
     >>> segment_indices(10, 4, train=False).tolist()
     [1, 3, 6, 8]
     """
-    length = _checks.whole("num_frames", num_frames)
+    length = whole_number("num_frames", num_frames)
     bounds = _spread(0, length, _checks.count("clip_len", clip_len) + 1, "floor")
     starts = bounds[:-1]
     stops = np.maximum(bounds[1:], starts + 1)
@@ -99,7 +100,7 @@ def fixed_rate_indices(num_frames: int, fps: float, target_fps: float) -> torch.
     >>> fixed_rate_indices(100, 29.97, 1).tolist()
     [0, 30, 60, 90]
     """
-    length = _checks.whole("num_frames", num_frames)
+    length = whole_number("num_frames", num_frames)
     step = min(max(1.0, _checks.rate("fps", fps) / _checks.rate("target_fps", target_fps)), length)
     ticks = np.arange(_checks.count("num_frames", math.ceil(length / step)))
     picks = np.rint(ticks * step).astype(np.int64)
@@ -122,8 +123,8 @@ def sample_frames(
     [0, 14, 28, 42, 56, 70, 84, 99]
     """
     _checks.one_of("mode", mode, "uniform", "random")
-    length = _checks.whole("num_total", num_total)
-    wanted = _checks.count("num_samples", min(_checks.whole("num_samples", num_samples), length))
+    length = whole_number("num_total", num_total)
+    wanted = _checks.count("num_samples", min(whole_number("num_samples", num_samples), length))
     if wanted == length:
         return list(range(length))
     if mode == "uniform":
@@ -142,7 +143,7 @@ def default_sample_indices_fn(
     >>> default_sample_indices_fn(VideoMetadata(100), num_frames=8).tolist()
     [0, 12, 25, 37, 50, 62, 75, 87]
     """
-    length = wanted = _checks.whole("total_num_frames", metadata.total_num_frames)
+    length = wanted = whole_number("total_num_frames", metadata.total_num_frames)
     if num_frames is not None:
         wanted = num_frames
     elif fps is not None:
@@ -181,12 +182,12 @@ def plan_frame_indices(
     _checks.one_of("rounding", rounding, "round", "floor")
     if num_frames is not None and target_fps is not None:
         raise UsageError("num_frames and target_fps are mutually exclusive. Pass one of them.")
-    first, last = _frame_range(_checks.whole("total_frames", total_frames), start_frame, end_frame)
+    first, last = _frame_range(whole_number("total_frames", total_frames), start_frame, end_frame)
     wanted = length = last - first + 1
-    fewest = max(1, _checks.whole("min_frames", min_frames, lowest=0))
-    most = length if max_frames is None else min(length, _checks.whole("max_frames", max_frames))
+    fewest = max(1, whole_number("min_frames", min_frames, lowest=0))
+    most = length if max_frames is None else min(length, whole_number("max_frames", max_frames))
     if num_frames is not None:
-        wanted = _checks.whole("num_frames", num_frames)
+        wanted = whole_number("num_frames", num_frames)
     elif target_fps is not None:
         fps, target_fps = _checks.rate("fps", fps), _checks.rate("target_fps", target_fps)
         if sampling == "walk":
@@ -198,10 +199,10 @@ def plan_frame_indices(
 
 
 def _frame_range(length: int, start: int | None, end: int | None) -> tuple[int, int]:
-    first = 0 if start is None else max(0, _checks.whole("start_frame", start, -math.inf))
+    first = 0 if start is None else max(0, whole_number("start_frame", start, -math.inf))
     if first >= length:
         raise FrameIndexError(
             f"start_frame={first} is out of range for {length} frames. Keep it below {length}."
         )
-    last = length - 1 if end is None else _checks.whole("end_frame", end, lowest=0)
+    last = length - 1 if end is None else whole_number("end_frame", end, lowest=0)
     return first, max(first, min(last, length - 1))

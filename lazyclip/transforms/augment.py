@@ -9,29 +9,24 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase, is_tensor_collection, unravel_key
+from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from torchrl.envs.transforms import Transform
 
 from lazyclip._rows import integers
 from lazyclip.errors import LazyClipWarning, UsageError
-from lazyclip.transforms.decode import key_list, put, writable
+from lazyclip.transforms.entries import (
+    TRAJECTORY_KEYS,
+    key_list,
+    next_key,
+    put,
+    writable,
+)
+from lazyclip.video.arguments import whole_number
 
 _FORMAT = 1
-_TRAJECTORY_KEYS = (("collector", "traj_ids"), "episode")
 
 # The columns of a clip's draws, each uniform on [0, 1).
 _TOP, _LEFT, _DOWN, _RIGHT, _FLIP = range(5)
-
-
-def _whole(name: str, value: Any, lowest: int) -> int:
-    number = integers(value, name)
-    if number.ndim or number < lowest:
-        raise UsageError(f"{name} must be a whole number of at least {lowest}, got {value!r}.")
-    return int(number)
-
-
-def _next(key: NestedKey) -> NestedKey:
-    return unravel_key(("next", key))
 
 
 class AugmentClipTransform(Transform):
@@ -74,16 +69,16 @@ class AugmentClipTransform(Transform):
             if sides.shape not in ((), (2,)) or sides.min() < 1:
                 raise UsageError(f"crop must be (height, width), both above 0; got {crop!r}.")
             self.crop = tuple(np.broadcast_to(sides, 2).tolist())
-        self.shift = _whole("shift", shift, 0)
+        self.shift = whole_number("shift", shift, 0)
         self.flip = 0.5 if flip is True else float(flip)
         if not 0 <= self.flip <= 1:
             raise UsageError(f"flip is a chance between 0 and 1, got {flip}.")
-        self.slice_len = None if slice_len is None else _whole("slice_len", slice_len, 1)
+        self.slice_len = None if slice_len is None else whole_number("slice_len", slice_len, 1)
         # Not nn.Module's `training`: a replay buffer calls eval() on its transforms.
         self._random = bool(train)
         self._generator: torch.Generator | None = None
         if seed is not None:
-            self._generator = torch.Generator().manual_seed(_whole("seed", seed, 0))
+            self._generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
 
     def get_extra_state(self) -> dict[str, Any]:
         # A stored format, in checkpoints and in pickles, so it holds plain values.
@@ -113,7 +108,9 @@ class AugmentClipTransform(Transform):
         draws = self._draw(self._count_clips(tensordict))
         results = {}
         pairs = dict(zip(self.in_keys, self.out_keys, strict=True))
-        for key, out_key in ({_next(k): _next(out) for k, out in pairs.items()} | pairs).items():
+        for key, out_key in (
+            {next_key(k): next_key(out) for k, out in pairs.items()} | pairs
+        ).items():
             frames = tensordict.get(key, None)
             if isinstance(frames, torch.Tensor) or (key in pairs and frames is not None):
                 _check_frames(frames, key, tensordict.ndim)
@@ -231,7 +228,7 @@ def _overlap(start: int, have: int, want: int) -> tuple[slice, slice]:
 
 def _warn_of_slices(data: TensorDictBase) -> None:
     """A sampler marks its slices only after the transforms have run, so look for their pattern."""
-    for key in _TRAJECTORY_KEYS:
+    for key in TRAJECTORY_KEYS:
         ids = data.get(key, None)
         if isinstance(ids, torch.Tensor) and ids.numel() == len(data) >= 24:
             changes = (np.flatnonzero(np.diff(ids.numpy(force=True).ravel())) + 1).tolist()

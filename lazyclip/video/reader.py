@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import torch
 from lazyclip.errors import UsageError
 from lazyclip.video import catalog, cuda, decoders, geometry, limits
 from lazyclip.video.address import Address
+from lazyclip.video.arguments import whole_number
 from lazyclip.video.fetch import Fetch
 from lazyclip.video.footage import Footage, Video
 from lazyclip.video.index import Ints
@@ -57,15 +57,6 @@ def open_all(videos: Sequence[Address | Footage], threads: int | None = None) ->
     return [k or opened[v] for v, k in zip(videos, known, strict=True)]
 
 
-def _positive(name: str, value: Any, lowest: int = 1) -> int:
-    try:
-        if operator.index(value) >= lowest:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise UsageError(f"{name} must be an integer of at least {lowest}, got {value!r}.")
-
-
 class Reader:
     """Holds the options and the frame cache. Safe to share between threads, and to pickle."""
 
@@ -82,11 +73,11 @@ class Reader:
         if size is not None:
             if not isinstance(size, Sequence) or len(size) != 2:
                 raise UsageError(f"size must be (height, width), got {size!r}.")
-            self.size = (_positive("size", size[0]), _positive("size", size[1]))
+            self.size = (whole_number("size", size[0]), whole_number("size", size[1]))
             limits.FRAME_PIXELS.check(self.size[0] * self.size[1], f"size={self.size}")
         self.backend = backend
-        self.num_threads = None if num_threads is None else _positive("num_threads", num_threads)
-        capacity = _positive("cache_bytes", int(cache_bytes or 0), lowest=0)
+        self.num_threads = None if num_threads is None else whole_number("num_threads", num_threads)
+        capacity = whole_number("cache_bytes", int(cache_bytes or 0), lowest=0)
         self._cache: Lru[Any] | None = Lru(capacity) if capacity else None
 
     def read(self, requests: Sequence[Request], device: Any = None) -> list[torch.Tensor]:
