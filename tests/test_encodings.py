@@ -171,3 +171,25 @@ def test_frames_are_upright_for_every_display_matrix(tmp_path, degrees, mirrored
         container.mux(stream.encode(frame) + stream.encode())
 
     assert numbers(VideoClipRef.from_file(tmp_path / "v.mp4").decode()) == [1234]
+
+
+@pytest.mark.parametrize("suffix", ["h264", "ts"])
+def test_colour_tags_do_not_leak_into_the_next_joined_part(tmp_path, backend, suffix):
+    tagged = X264 | {"x264-params": "fullrange=on:colormatrix=bt709"}
+    parts = [
+        write_video(tmp_path / f"{n}.{suffix}", range(14 * n, 14 * n + 14), options=options)
+        for n, options in enumerate([X264, tagged, X264])
+    ]
+    joined = tmp_path / f"joined.{suffix}"
+    joined.write_bytes(b"".join(part.read_bytes() for part in parts))
+    ref, expected = VideoClipRef.from_file(joined), np.concatenate([play(part) for part in parts])
+
+    for start in (0, 13, 26, 27, 28, 30):
+        assert np.array_equal(ref[start:].decode(backend=backend), expected[start:])
+
+
+def test_colours_that_cannot_be_converted_are_not_called_damage(tmp_path):
+    options = X264 | {"x264-params": "colormatrix=YCgCo"}
+    ref = VideoClipRef.from_file(write_video(tmp_path / "rare.mp4", range(3), options=options))
+    with pytest.raises(lazyclip.InvalidVideoError, match=r"rare\.mp4.*can't convert to RGB"):
+        ref.decode()

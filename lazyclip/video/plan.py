@@ -47,9 +47,7 @@ def plan(index: Index, frames: Ints, gap_bytes: int = 0) -> list[Read]:
     run, previous = None, -1
     rows = zip(frames.tolist(), starts.tolist(), index.packets[frames].tolist(), strict=True)
     for position, (frame, start, packet) in enumerate(rows):
-        if run is not None and (
-            start <= run.last or (start == run.last + 1 and start - run.first < _SHORT_RUN)
-        ):
+        if run is not None and (start <= run.last or _extends(index, run, start)):
             run.last = max(run.last, packet)
             run.wanted[packet] = position
         else:
@@ -67,6 +65,13 @@ def plan(index: Index, frames: Ints, gap_bytes: int = 0) -> list[Read]:
         for run in read.runs:
             run.last = through_silent(index.flags, run.last)
     return reads
+
+
+def _extends(index: Index, run: Run, start: int) -> bool:
+    """Whether the group that begins at `start` is best decoded by the same decoder as `run`."""
+    # If its parameters change there, H.264 keeps the colour tags that the new ones leave out.
+    leaks = index.codec.name == "h264" and not index.reusable
+    return start == run.last + 1 and start - run.first < _SHORT_RUN and not leaks
 
 
 def through_silent(flags: Ints, last: int) -> int:

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from lazyclip.errors import DamagedVideoError, VideoChangedError
+from lazyclip.errors import DamagedVideoError, InvalidVideoError, VideoChangedError
 from lazyclip.video import decoders
-from lazyclip.video.decoders.base import CodecError, Decoder, Packet
+from lazyclip.video.decoders.base import CodecError, Decoder, Packet, UnknownColours
 from lazyclip.video.fetch import Fetch, PacketChanged
 from lazyclip.video.footage import Video
 from lazyclip.video.index import DAMAGED, KEY, Index, Preamble, pick
@@ -101,6 +101,11 @@ def decode_run(
             f"{video.name}: the bytes of {_frames(index, run)} have changed since the file was "
             "indexed. Restore the original file, or rebuild the references."
         ) from None
+    except UnknownColours as error:
+        raise InvalidVideoError(
+            f"{video.name} has colours that FFmpeg can't convert to RGB ({error}). Convert it "
+            "to BT.709, as with FFmpeg's zscale filter."
+        ) from error
     except CodecError as error:
         raise DamagedVideoError(
             f"{video.name} is damaged at {_frames(index, run)}: {error}. Restore the file, or "

@@ -16,6 +16,10 @@ class CodecError(Exception):
     """The codec rejected a packet, or had to conceal part of a frame."""
 
 
+class UnknownColours(Exception):
+    """The frame is whole, but FFmpeg can't convert it to RGB."""
+
+
 class Decoder(Protocol):
     """Held by one thread at a time."""
 

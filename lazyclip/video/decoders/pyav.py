@@ -14,7 +14,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from lazyclip.video import limits
-from lazyclip.video.decoders.base import CodecError, Packet
+from lazyclip.video.decoders.base import CodecError, Packet, UnknownColours
 from lazyclip.video.decoders.libav import pointers_of
 from lazyclip.video.decoders.swscale import BICUBIC, SUBSAMPLED, Converter, Kind, converter_for
 from lazyclip.video.index import Codec, Picture
@@ -119,7 +119,9 @@ class Colours:
         try:
             return self._reformatter.reformat(frame, format=name, interpolation=BICUBIC, threads=1)
         except av.FFmpegError as error:
-            raise CodecError(f"its colours can't be converted: {error.strerror}") from error
+            raise UnknownColours(
+                f"{frame.format.name}, colour matrix {frame.colorspace}"
+            ) from error
 
     def planes(self, frame: av.VideoFrame, picture: Picture, interleaved: bool) -> Any:
         name = frame.format.name
