@@ -1,4 +1,4 @@
-"""Every file in tests/data/awkward, on both backends."""
+"""Every file in tests/data/awkward, on every backend."""
 
 import random
 import warnings
@@ -11,6 +11,7 @@ from numbered import AWKWARD, EXPECTED, PUBLIC, awkward_numbers, needs_torchcode
 
 import lazyclip
 from lazyclip import VideoClipRef
+from lazyclip.video.decoders import torchcodec
 
 PLAYABLE = [name for name, entry in EXPECTED.items() if entry != "error"]
 
@@ -103,8 +104,9 @@ def test_a_stream_that_is_not_video_is_refused():
 @pytest.mark.parametrize("path", sorted(PUBLIC.glob("*")), ids=lambda path: path.name)
 def test_public_files_equal_a_sequential_decode(path, backend):
     if "hdr" in path.name:  # PyAV by itself sites 10-bit chroma differently.
-        decoders = pytest.importorskip("torchcodec.decoders", exc_type=Exception)
-        expected = decoders.VideoDecoder(path)[:]
+        if not torchcodec.is_available():
+            pytest.skip("torchcodec does not load")
+        expected = torchcodec.library().VideoDecoder(path)[:]
     else:
         expected = play(path)
     ref = VideoClipRef.from_file(path)
