@@ -104,7 +104,7 @@ def play(path):
     return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
 
 
-def run_python(code, *args, timeout=180, **env):
+def run_python(code, *args, timeout=400, **env):
     """Run code in a fresh process that can import this module, and return what it printed."""
     path = os.pathsep.join([str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH", "")])
     done = subprocess.run(

@@ -134,22 +134,23 @@ def test_every_way_of_saving_loads_in_a_fresh_process(steps, tmp_path):
 UNDER_LOAD = """
 import gc, os, resource, shutil, signal, sys, threading, time, torch
 from pathlib import Path
-from numbered import numbers
+from numbered import numbers, write_video
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 from lazyclip import DecodeVideoTransform, VideoClipRef
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 folder, *episodes = map(Path, sys.argv[1:])
+short = [write_video(folder / f"short-{n}.mp4", [100 * n]) for n in range(3)]
 paths = [folder / f"{n}.mp4" for n in range(10_000)]
 for n, path in enumerate(paths):
-    os.link(episodes[n % 3], path)
+    os.link(short[n % 3], path)
 ref = VideoClipRef.from_files(paths, num_frames_per_file=1)
 for start in range(0, 10_000, 1000):
     shown = numbers(ref[start : start + 1000].decode())
     assert shown == [n % 3 * 100 for n in range(start, start + 1000)]
 
-ref = VideoClipRef.from_files(paths[:60])
+ref = VideoClipRef.from_files([shutil.copy(episodes[n % 3], f"{paths[n]}.mp4") for n in range(60)])
 buffer = ReplayBuffer(
     storage=LazyTensorStorage(len(ref)),
     sampler=SliceSampler(slice_len=20, traj_key="episode"),
