@@ -24,7 +24,7 @@ from lazyclip.errors import DamagedVideoError
 from lazyclip.ref import VideoClipRef
 from lazyclip.transforms.decode import DecodeVideoTransform
 from lazyclip.video import catalog, geometry
-from lazyclip.video.decoders.pyav import PyAVDecoder
+from lazyclip.video.decoders.pyav import Colours
 from lazyclip.video.demux import open_container
 from lazyclip.video.footage import Video
 from lazyclip.video.index import Picture
@@ -146,7 +146,7 @@ def _equals_playback(batch: TensorDict, videos: list[Video]) -> bool:
     for episode in batch["episode"].unique().tolist():
         video, mine = videos[episode], batch["episode"] == episode
         index, last, left = video.index, int(frames[mine].max()), int(mine.sum())
-        converter = PyAVDecoder(index.codec)
+        converter = Colours()
         with open_container(video.source) as file, progress("Checking", last, "frame") as advance:
             played = file.decode(file.streams[index.stream])  # type: ignore[call-overload]
             for number, frame in zip(range(last + 1), played, strict=False):

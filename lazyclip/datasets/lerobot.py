@@ -22,10 +22,8 @@ from lazyclip.datasets.steps import Steps, read_steps, task_texts
 from lazyclip.datasets.transitions import check_options, observed, transitions_of, with_outcomes
 from lazyclip.errors import UsageError
 from lazyclip.transforms.decode import DecodeVideoTransform
-from lazyclip.transforms.entries import (
-    pad_key,
-    writable,
-)
+from lazyclip.transforms.entries import pad_key, writable
+from lazyclip.transforms.stored import refuse_newer
 from lazyclip.video.paths import PathLike
 
 # Of a pickled buffer, which holds the attributes of its metadata and of the two transforms below.
@@ -161,8 +159,7 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         return super().__getstate__() | {"_format": _FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["_format"] > _FORMAT:
-            raise UsageError("This buffer was saved by a newer lazyclip. Upgrade lazyclip.")
+        refuse_newer("buffer", state, _FORMAT)
         super().__setstate__(state)
 
 

@@ -11,10 +11,7 @@ from tensordict import NestedKey, TensorDictBase
 
 from lazyclip.errors import UsageError
 from lazyclip.recording.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS
-from lazyclip.transforms.entries import (
-    TRAJECTORY_KEYS,
-    next_key,
-)
+from lazyclip.transforms.entries import TRAJECTORY_KEYS, next_key
 from lazyclip.video import limits
 from lazyclip.video.index import Picture
 

@@ -34,6 +34,7 @@ from lazyclip.transforms.entries import (
     put,
     put_frames,
 )
+from lazyclip.transforms.stored import refuse_newer
 from lazyclip.video import paths
 from lazyclip.video.address import RECORDING
 from lazyclip.video.arguments import whole_number
@@ -296,8 +297,7 @@ class RecordVideoTransform(Transform):
         return super().__getstate__() | plain
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["_format"] > VERSION:
-            raise UsageError("This transform was saved by a newer lazyclip. Upgrade lazyclip.")
+        refuse_newer("transform", state, VERSION)
         (run, saved), container = state["_session"], state["_container"]
         fields = state["_settings"]
         super().__setstate__(state)

@@ -21,6 +21,7 @@ from lazyclip.transforms.entries import (
     put,
     writable,
 )
+from lazyclip.transforms.stored import refuse_newer
 from lazyclip.video.arguments import whole_number
 
 _FORMAT = 1
@@ -86,8 +87,7 @@ class AugmentClipTransform(Transform):
         return {"_format": _FORMAT, "_generator": place}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        if state["_format"] > _FORMAT:
-            raise UsageError("This transform was saved by a newer lazyclip. Upgrade lazyclip.")
+        refuse_newer("transform", state, _FORMAT)
         if state["_generator"] is not None:
             place = torch.frombuffer(bytearray.fromhex(state["_generator"]), dtype=torch.uint8)
             self._generator = torch.Generator().set_state(place)
@@ -108,9 +108,8 @@ class AugmentClipTransform(Transform):
         draws = self._draw(self._count_clips(tensordict))
         results = {}
         pairs = dict(zip(self.in_keys, self.out_keys, strict=True))
-        for key, out_key in (
-            {next_key(k): next_key(out) for k, out in pairs.items()} | pairs
-        ).items():
+        following = {next_key(key): next_key(out_key) for key, out_key in pairs.items()}
+        for key, out_key in (following | pairs).items():
             frames = tensordict.get(key, None)
             if isinstance(frames, torch.Tensor) or (key in pairs and frames is not None):
                 _check_frames(frames, key, tensordict.ndim)

@@ -23,6 +23,7 @@ from lazyclip.transforms.entries import (
     put_frames,
     writable,
 )
+from lazyclip.transforms.stored import refuse_newer
 from lazyclip.video.reader import Reader
 
 _FORMAT = 1
@@ -87,8 +88,7 @@ class DecodeVideoTransform(Transform):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["_format"] > _FORMAT:
-            raise UsageError("This transform was saved by a newer lazyclip. Upgrade lazyclip.")
+        refuse_newer("transform", state, _FORMAT)
         super().__setstate__(state)
         self._reader = Reader(**self._options)
 

@@ -16,7 +16,14 @@ from numpy.typing import NDArray
 from lazyclip.video import limits
 from lazyclip.video.decoders.base import CodecError, Packet, UnknownColours
 from lazyclip.video.decoders.libav import pointers_of
-from lazyclip.video.decoders.swscale import BICUBIC, SUBSAMPLED, Converter, Kind, converter_for
+from lazyclip.video.decoders.swscale import (
+    BICUBIC,
+    SUBSAMPLED,
+    Converter,
+    Kind,
+    converter_for,
+    noise_frame,
+)
 from lazyclip.video.index import Codec, Picture
 
 _SMALL_PLANE = 32 << 10
@@ -99,9 +106,7 @@ def _planar_shortcut_is_exact(name: str, width: int, height: int) -> bool:
     """
     if name not in SUBSAMPLED or width % 2 or height % 2:
         return False
-    frame = av.VideoFrame(width, min(height, 16), name)
-    for seed, plane in enumerate(frame.planes):
-        plane.update(np.random.default_rng(seed).bytes(plane.buffer_size))
+    frame = noise_frame(width, min(height, 16), name)
     planar, packed = (
         VideoReformatter().reformat(frame, format=target, interpolation=BICUBIC, threads=1)
         for target in ("gbrp", "rgb24")

@@ -71,6 +71,14 @@ class Converter:
         return bool(lines == self._height)
 
 
+def noise_frame(width: int, height: int, name: str) -> av.VideoFrame:
+    """What two routes of conversion are compared on."""
+    frame = av.VideoFrame(width, height, name)
+    for seed, plane in enumerate(frame.planes):
+        plane.update(np.random.default_rng(seed).bytes(plane.buffer_size))
+    return frame
+
+
 @functools.lru_cache(maxsize=256)
 def _is_exact(kind: Kind) -> bool:
     """That depends on which routines FFmpeg has for this processor, so try it."""
@@ -79,10 +87,8 @@ def _is_exact(kind: Kind) -> bool:
     # The vector routines work in blocks, and would write past a row that ends inside one.
     if kind.format != "gbrp" and (kind.width % 16 or kind.height % 2):
         return False
-    frame = av.VideoFrame(kind.width, kind.height, kind.format)
+    frame = noise_frame(kind.width, kind.height, kind.format)
     frame.colorspace, frame.color_range = kind.colorspace, kind.color_range
-    for seed, plane in enumerate(frame.planes):
-        plane.update(np.random.default_rng(seed).bytes(plane.buffer_size))
     padded = np.full(3 * kind.height * kind.width + 2 * _MARGIN, 0xA5, np.uint8)
     row = padded[_MARGIN:-_MARGIN].reshape(3, kind.height, kind.width)
     try:
