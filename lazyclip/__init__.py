@@ -1,6 +1,8 @@
 """Video in place of pixels in TorchRL replay buffers."""
 
 from lazyclip import sampling
+from lazyclip._codec.decoders import set_video_decoder_cache_size
+from lazyclip._sources.catalog import clear_video_decoder_cache, relocate
 from lazyclip.datasets import LeRobotMetadata, LeRobotReplayBuffer, load_lerobot
 from lazyclip.errors import (
     BackendError,
@@ -20,8 +22,6 @@ from lazyclip.sampling.loaders import decode_video_frames, load_video
 from lazyclip.sampling.results import SampledVideo, VideoInfo, VideoMetadata
 from lazyclip.transforms.augment import AugmentClipTransform
 from lazyclip.transforms.decode import DecodeVideoTransform
-from lazyclip.video.catalog import clear_video_decoder_cache, relocate
-from lazyclip.video.decoders import set_video_decoder_cache_size
 
 __all__ = [
     "AugmentClipTransform",

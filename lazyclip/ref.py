@@ -10,14 +10,16 @@ import numpy as np
 import torch
 from tensordict import TensorClass, TensorDict, is_tensor_collection
 
-from lazyclip import _build, _display, _rows
-from lazyclip._rows import Rows
+from lazyclip._decode.reader import Reader
+from lazyclip._io.paths import PathLike
+from lazyclip._reference import build as _build
+from lazyclip._reference import display as _display
+from lazyclip._reference import rows as _rows
+from lazyclip._reference.record import Defaults, wants_auto_decode
+from lazyclip._reference.rows import Rows
+from lazyclip._reference.timing import nearest_frames
+from lazyclip._sources import catalog
 from lazyclip.errors import UsageError
-from lazyclip.video import catalog
-from lazyclip.video.address import Defaults, wants_auto_decode
-from lazyclip.video.paths import PathLike
-from lazyclip.video.reader import Reader
-from lazyclip.video.timing import nearest_frames
 
 
 class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
@@ -229,8 +231,8 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         """When each frame is shown: float64 seconds since the first frame of its file."""
         rows = Rows.of(self)
         seconds = np.empty(len(rows.frames))
-        for footage, mine in rows.by_footage(np.arange(len(seconds))):
-            seconds[mine] = footage.seconds(footage.resolve(rows.frames[mine]))
+        for source, mine in rows.by_source(np.arange(len(seconds))):
+            seconds[mine] = source.seconds(source.resolve(rows.frames[mine]))
         return torch.from_numpy(seconds).view(rows.shape)
 
     def _files(self) -> tuple[tuple[str, ...], np.ndarray]:

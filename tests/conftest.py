@@ -6,8 +6,8 @@ from numbered import needs_torchcodec, write_video
 from tensordict import TensorDict
 
 import lazyclip
+from lazyclip._sources import catalog
 from lazyclip.cli import main
-from lazyclip.video import catalog
 
 os.environ.setdefault("SVT_LOG", "0")
 

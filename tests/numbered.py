@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from lazyclip.video.decoders import torchcodec
+from lazyclip._codec import torchcodec
 
 TESTS = Path(__file__).parent
 AWKWARD = TESTS / "data" / "awkward"

@@ -11,7 +11,7 @@ from numbered import AWKWARD, EXPECTED, PUBLIC, awkward_numbers, needs_torchcode
 
 import lazyclip
 from lazyclip import VideoClipRef
-from lazyclip.video.decoders import torchcodec
+from lazyclip._codec import torchcodec
 
 PLAYABLE = [name for name, entry in EXPECTED.items() if entry != "error"]
 

@@ -14,8 +14,9 @@ from PIL import Image
 
 import lazyclip
 from lazyclip import VideoClipRef
+from lazyclip._decode import plan
+from lazyclip._sources import catalog
 from lazyclip.cli import demo, main, optimize
-from lazyclip.video import catalog, plan
 
 DATASETS = TESTS / "data" / "lerobot"
 

@@ -10,8 +10,8 @@ from numbered import play
 from tensordict import TensorDict
 
 from lazyclip import DecodeVideoTransform, VideoClipRef
-from lazyclip.video import catalog
-from lazyclip.video.decoders import direct, libav, swscale
+from lazyclip._codec import direct, libav, swscale
+from lazyclip._sources import catalog
 
 
 def write_noise(path, pix_fmt, size, colorspace=2, color_range=0):

@@ -6,7 +6,7 @@ from numbered import AWKWARD, EXPECTED, awkward_numbers, numbers
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from lazyclip import BackendError, DecodeVideoTransform, LazyClipWarning, VideoClipRef
-from lazyclip.video import cuda
+from lazyclip._decode import cuda
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -12,7 +12,8 @@ import torch
 from numbered import AWKWARD, X264, awkward_numbers, numbers, write_video
 
 from lazyclip import DamagedVideoError, LazyClipError, LazyClipWarning, VideoClipRef
-from lazyclip.video import catalog, index_cache
+from lazyclip._index import cache as index_cache
+from lazyclip._sources import catalog
 
 
 @pytest.mark.parametrize("b_frames", ["0", "3"])

@@ -11,7 +11,10 @@ from numbered import numbers, write_video
 
 import lazyclip
 from lazyclip import VideoChangedError, VideoClipRef, VideoNotFoundError
-from lazyclip.video import address, cache_folder, catalog, paths
+from lazyclip._io import paths
+from lazyclip._reference import record as address
+from lazyclip._runtime import cache_folder
+from lazyclip._sources import catalog
 
 
 @pytest.fixture

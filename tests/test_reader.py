@@ -12,9 +12,11 @@ from torch.nn.functional import interpolate
 
 import lazyclip
 from lazyclip import DecodeVideoTransform, UsageError, VideoClipRef
-from lazyclip.video import catalog, decoders, fetch, plan, threads
-from lazyclip.video.decoders import direct, libav, pyav
-from lazyclip.video.source import LocalFile
+from lazyclip._codec import decoders, direct, libav, pyav
+from lazyclip._decode import fetch, plan
+from lazyclip._io.source import LocalFile
+from lazyclip._runtime import threads
+from lazyclip._sources import catalog
 
 USUAL_DECODER = direct.DirectDecoder if libav.structs_are_known() else pyav.PyAVDecoder
 

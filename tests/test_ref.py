@@ -7,7 +7,7 @@ from tensordict import TensorDict, is_floating, lazy_stack
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from lazyclip import DecodeVideoTransform, FrameIndexError, UsageError, VideoClipRef
-from lazyclip.video.reader import Reader
+from lazyclip._decode.reader import Reader
 
 
 def test_a_reference_is_tensors_of_at_most_300_bytes_a_step(steps):

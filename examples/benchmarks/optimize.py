@@ -16,8 +16,8 @@ from footage import DEFAULT_FOLDER, H264, Encoding, make_files
 from workloads import machine
 
 from lazyclip import VideoClipRef
+from lazyclip._sources import catalog
 from lazyclip.cli.reencode import Settings, reencode
-from lazyclip.video import catalog
 
 SIZE = (224, 224)
 SPARSE = Encoding(H264.codec, H264.pix_fmt, H264.options | {"g": "250"})

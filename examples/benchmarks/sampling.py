@@ -27,10 +27,11 @@ from torchcodec.decoders import VideoDecoder
 from workloads import WORKLOADS, Workload, machine
 
 import lazyclip
-from lazyclip.video import catalog, decoders
-from lazyclip.video.fetch import Fetch
-from lazyclip.video.plan import packets_to_feed, plan
-from lazyclip.video.threads import default_threads
+from lazyclip._codec import decoders
+from lazyclip._decode.fetch import Fetch
+from lazyclip._decode.plan import packets_to_feed, plan
+from lazyclip._runtime.threads import default_threads
+from lazyclip._sources import catalog
 
 KEYS = ["frame", ("next", "frame")]
 

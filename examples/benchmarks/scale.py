@@ -15,8 +15,8 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from workloads import WORKLOADS, Workload, machine
 
 from lazyclip import DecodeVideoTransform, VideoClipRef
-from lazyclip.video.scan import scan
-from lazyclip.video.source import LocalFile
+from lazyclip._index.scan import scan
+from lazyclip._io.source import LocalFile
 
 PEAK_MEMORY = """
 import sys, torch, lazyclip

@@ -29,7 +29,7 @@ from footage import DEFAULT_FOLDER, FPS, H264, Encoding, make_files
 from workloads import machine
 
 import lazyclip
-from lazyclip.video.threads import default_threads
+from lazyclip._runtime.threads import default_threads
 
 FRAMES, WANTED = 10 * 60 * FPS, 16
 INDICES = [k * FRAMES // WANTED for k in range(WANTED)]

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from footage import AV1, H264, LOSSLESS, Encoding, make_files
 
-from lazyclip.video.threads import default_threads
+from lazyclip._runtime.threads import default_threads
 
 
 @dataclass(frozen=True)

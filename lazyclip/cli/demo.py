@@ -18,18 +18,19 @@ import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
-from lazyclip import _sheet as sheet
+from lazyclip._codec import geometry
+from lazyclip._codec.base import Picture
+from lazyclip._codec.demux import open_container
+from lazyclip._codec.pyav import Colours
+from lazyclip._io.progress import progress
+from lazyclip._reference import sheet
+from lazyclip._runtime.threads import default_threads
+from lazyclip._sources import catalog
+from lazyclip._sources.frame_source import Video
 from lazyclip.cli.units import size_text
 from lazyclip.errors import DamagedVideoError
 from lazyclip.ref import VideoClipRef
 from lazyclip.transforms.decode import DecodeVideoTransform
-from lazyclip.video import catalog, geometry
-from lazyclip.video.decoders.pyav import Colours
-from lazyclip.video.demux import open_container
-from lazyclip.video.footage import Video
-from lazyclip.video.index import Picture
-from lazyclip.video.progress import progress
-from lazyclip.video.threads import default_threads
 
 _EPISODES, _STEPS, _SIDE = 6, 150, 224
 _BITS = 14  # Each made-up frame shows its step number, in a strip of this many squares.

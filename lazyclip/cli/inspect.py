@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from lazyclip._index.index import DISPOSABLE, KEY, Index
+from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
 from lazyclip.cli.units import size_text
-from lazyclip.video.footage import Video
-from lazyclip.video.index import DISPOSABLE, KEY, Index
 
 # Past this many pixels decoded for one random frame, about 10 ms of a core, advise re-encoding.
 _SLOW_PIXELS = 5_000_000

@@ -24,20 +24,23 @@ from typing import Any
 import av
 import numpy as np
 
+from lazyclip._codec.demux import open_container
+from lazyclip._decode.reader import Reader, Request
+from lazyclip._io import paths
+from lazyclip._io.files import read_json
+from lazyclip._io.journal import Journal
+from lazyclip._io.locate import open_source
+from lazyclip._io.progress import for_each_file, progress
+from lazyclip._io.source import fingerprint
+from lazyclip._runtime import limits
+from lazyclip._runtime.threads import default_threads, run_all
+from lazyclip._sources import catalog
+from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
-from lazyclip.cli.journal import Journal
 from lazyclip.cli.reencode import Settings, reencode
 from lazyclip.cli.units import size_text
-from lazyclip.datasets.files import read_json
 from lazyclip.datasets.layout import Layout, read_layout
 from lazyclip.errors import LazyClipError, LazyClipWarning, UsageError
-from lazyclip.video import catalog, limits, paths
-from lazyclip.video.demux import open_container
-from lazyclip.video.footage import Video
-from lazyclip.video.progress import for_each_file, progress
-from lazyclip.video.reader import Reader, Request
-from lazyclip.video.source import fingerprint, open_source
-from lazyclip.video.threads import default_threads, run_all
 
 _SECONDS_TIMED = 0.5
 

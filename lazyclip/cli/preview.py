@@ -14,13 +14,13 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from lazyclip import _sheet
+from lazyclip._io.progress import progress
+from lazyclip._reference import sheet as _sheet
 from lazyclip.cli import targets
 from lazyclip.datasets.lerobot import load_lerobot
 from lazyclip.datasets.metadata import LeRobotMetadata
 from lazyclip.errors import VideoNotFoundError
 from lazyclip.ref import VideoClipRef
-from lazyclip.video.progress import progress
 
 T = TypeVar("T")
 

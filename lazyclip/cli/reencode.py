@@ -13,13 +13,13 @@ import av
 import numpy as np
 from av.video.frame import PictureType
 
+from lazyclip._codec import geometry
+from lazyclip._decode.playback import play
+from lazyclip._index.index import Index
+from lazyclip._index.scan import scan
+from lazyclip._io.source import LocalFile
+from lazyclip._sources.frame_source import Video
 from lazyclip.errors import DamagedVideoError
-from lazyclip.video import geometry
-from lazyclip.video.footage import Video
-from lazyclip.video.index import Index
-from lazyclip.video.playback import play
-from lazyclip.video.scan import scan
-from lazyclip.video.source import LocalFile
 
 # Any other extension gets MP4 inside: the rest lose timestamps, or need a demuxer to read.
 _CONTAINERS = {".mkv": "matroska", ".webm": "webm", ".mov": "mov"}

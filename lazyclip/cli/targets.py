@@ -7,12 +7,13 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lazyclip._io import paths
+from lazyclip._io.locate import exists, list_files
+from lazyclip._io.progress import for_each_file
+from lazyclip._sources import catalog
+from lazyclip._sources.frame_source import Video
 from lazyclip.datasets.layout import read_layout
 from lazyclip.errors import LazyClipError, VideoNotFoundError
-from lazyclip.video import catalog, paths
-from lazyclip.video.footage import Video
-from lazyclip.video.progress import for_each_file
-from lazyclip.video.source import exists, list_files
 
 # Looked for in folders. A file that is named outright may have any extension.
 VIDEO_SUFFIXES = (

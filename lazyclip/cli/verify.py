@@ -14,16 +14,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from lazyclip._display import frame_ranges
+from lazyclip._decode.playback import play
+from lazyclip._io.progress import progress
+from lazyclip._reference.display import frame_ranges
+from lazyclip._runtime.threads import run_all
+from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
 from lazyclip.datasets.layout import read_layout
 from lazyclip.datasets.lerobot import load_lerobot
 from lazyclip.errors import DamagedVideoError, LazyClipError, VideoChangedError
 from lazyclip.ref import VideoClipRef
-from lazyclip.video.footage import Video
-from lazyclip.video.playback import play
-from lazyclip.video.progress import progress
-from lazyclip.video.threads import run_all
 
 _CHUNK_FRAMES = 256
 

@@ -1,49 +1,21 @@
-"""Depth videos, whose 12-bit codes stand for metres.
-
-`Address.extra` is a stored format. Version 1, little-endian:
-
-    version | frames in the file | whether the scale is logarithmic | nearest | farthest | shift
-"""
+"""Which of a dataset's cameras hold depth, and on what scale."""
 
 from __future__ import annotations
 
-import struct
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import av
 import numpy as np
-from numpy.typing import NDArray
 
-from lazyclip.datasets import files
+from lazyclip._codec.demux import open_container
+from lazyclip._io import files
+from lazyclip._io.locate import open_source
+from lazyclip._runtime.threads import no_fork
+from lazyclip._sources import catalog
+from lazyclip._sources.depth import Scale, not_codes
 from lazyclip.datasets.metadata import LeRobotMetadata
-from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError
-from lazyclip.video import catalog
-from lazyclip.video.address import DEPTH_FILE, FILE, Address
-from lazyclip.video.demux import open_container
-from lazyclip.video.footage import Video
-from lazyclip.video.source import open_source
-from lazyclip.video.threads import no_fork
-
-_EXTRA = struct.Struct("<BI?ddd")
-_VERSION = 1
-_TOP_CODE = 4095
-
-
-class Scale(NamedTuple):
-    logarithmic: bool
-    nearest: float
-    farthest: float
-    shift: float
-
-    def metres(self) -> NDArray[np.float32]:
-        """The depth of each code."""
-        if self.logarithmic:
-            low, high = self.nearest + self.shift, self.farthest + self.shift
-            depth = np.geomspace(low, high, _TOP_CODE + 1) - self.shift
-        else:
-            depth = np.linspace(self.nearest, self.farthest, _TOP_CODE + 1)
-        return depth.clip(self.nearest, self.farthest).astype(np.float32)
+from lazyclip.errors import LazyClipWarning
 
 
 def details(feature: dict[str, Any]) -> dict[str, Any]:
@@ -53,6 +25,10 @@ def details(feature: dict[str, Any]) -> dict[str, Any]:
 def is_depth(feature: dict[str, Any]) -> bool:
     info = details(feature)
     return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+
+
+def image_unit(feature: dict[str, Any]) -> str:
+    return (details(feature).get("depth_unit") or "unstated") if is_depth(feature) else "not depth"
 
 
 def scale_of(metadata: LeRobotMetadata, camera: str, sample: str) -> Scale | None:
@@ -74,7 +50,7 @@ def scale_of(metadata: LeRobotMetadata, camera: str, sample: str) -> Scale | Non
     if pixel_format.startswith("gray12"):
         return scale
     if "video.depth_max" in info:
-        raise _not_codes(sample, pixel_format)
+        raise not_codes(sample, pixel_format)
     warnings.warn(
         f"{camera} is marked as depth, but {sample} holds {pixel_format} and the dataset gives no "
         "scale. Its frames come as they are stored, not in metres.",
@@ -91,29 +67,3 @@ def _pixel_format(path: str) -> str:
     except (av.FFmpegError, AttributeError, IndexError):
         found = None
     return found or catalog.describe(path)[1].index.codec.pixel_format
-
-
-def _not_codes(path: str, pixel_format: str) -> InvalidVideoError:
-    return InvalidVideoError(
-        f"{path} should hold depth as gray12le, but holds {pixel_format}, so its metres are "
-        "unknown. Restore the original video, or leave the camera out with cameras=."
-    )
-
-
-def address_of(file: Address, frames: int, scale: Scale) -> Address:
-    return file._replace(kind=DEPTH_FILE, extra=_EXTRA.pack(_VERSION, frames, *scale))
-
-
-def _open(address: Address) -> Video:
-    if address.extra[0] != _VERSION:
-        raise UsageError(
-            f"The reference to {address.path} comes from a newer lazyclip. Upgrade lazyclip."
-        )
-    _, frames, *scale = _EXTRA.unpack(address.extra)
-    codes = catalog.open_file(address._replace(kind=FILE, extra=frames.to_bytes(4, "little")))
-    if not codes.index.codec.pixel_format.startswith("gray12"):
-        raise _not_codes(codes.name, codes.index.codec.pixel_format)
-    return Video(codes.source, codes.index, Scale(*scale).metres())
-
-
-catalog.register_kind(DEPTH_FILE, _open)

@@ -8,8 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazyclip import _rows
-from lazyclip.datasets import files, timeline
+from lazyclip._index.index import Ints
+from lazyclip._io import files, paths
+from lazyclip._io.progress import for_each_file
+from lazyclip._reference import rows as _rows
+from lazyclip._runtime import limits
+from lazyclip._sources.address import Address
+from lazyclip.datasets import timeline
 from lazyclip.datasets.metadata import Claims, LeRobotMetadata, chosen, positions_of
 from lazyclip.datasets.placement import place
 from lazyclip.errors import (
@@ -19,10 +24,6 @@ from lazyclip.errors import (
     UsageError,
     VideoNotFoundError,
 )
-from lazyclip.video import limits, paths
-from lazyclip.video.address import Address
-from lazyclip.video.index import Ints
-from lazyclip.video.progress import for_each_file
 
 
 class Clip(NamedTuple):

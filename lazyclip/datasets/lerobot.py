@@ -8,14 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase, unravel_key
-from torchrl.data import (
-    ImmutableDatasetWriter,
-    SliceSampler,
-    TensorDictReplayBuffer,
-    TensorStorage,
-)
+from torchrl.data import ImmutableDatasetWriter, SliceSampler, TensorDictReplayBuffer, TensorStorage
 from torchrl.envs.transforms import Compose, Transform
 
+from lazyclip._io.paths import PathLike
 from lazyclip.datasets.keys import Key
 from lazyclip.datasets.metadata import LeRobotMetadata, chosen
 from lazyclip.datasets.steps import Steps, read_steps, task_texts
@@ -24,7 +20,6 @@ from lazyclip.errors import UsageError
 from lazyclip.transforms.decode import DecodeVideoTransform
 from lazyclip.transforms.entries import pad_key, writable
 from lazyclip.transforms.stored import refuse_newer
-from lazyclip.video.paths import PathLike
 
 # Of a pickled buffer, which holds the attributes of its metadata and of the two transforms below.
 _FORMAT = 1

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lazyclip.datasets import files
+from lazyclip._index.index import Ints
+from lazyclip._io import files, paths
+from lazyclip._io.locate import exists, list_files, open_source
+from lazyclip._io.progress import for_each_file
+from lazyclip._runtime import limits
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError, VideoNotFoundError
-from lazyclip.video import limits, paths
-from lazyclip.video.index import Ints
-from lazyclip.video.progress import for_each_file
-from lazyclip.video.source import exists, list_files, open_source
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 _EPISODES_PATH = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"

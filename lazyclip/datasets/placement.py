@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyclip._index.index import Ints
 from lazyclip.datasets.timeline import Timeline
-from lazyclip.video.index import Ints
 
 
 class Placed(NamedTuple):

@@ -9,16 +9,19 @@ import numpy as np
 import torch
 from tensordict import NestedKey, NonTensorStack, TensorDict
 
-from lazyclip import _rows
-from lazyclip.datasets import depth, images
+from lazyclip._index.index import Ints
+from lazyclip._io import files
+from lazyclip._reference import rows as _rows
+from lazyclip._sources import images
+from lazyclip._sources.address import Address
+from lazyclip._sources.depth import address_of as depth_address
+from lazyclip.datasets import depth
 from lazyclip.datasets.keys import Key, keys_for, refuse_clashes
 from lazyclip.datasets.layout import Layout, read_layout
 from lazyclip.datasets.metadata import LeRobotMetadata, chosen
 from lazyclip.datasets.table import Table, is_numeric
 from lazyclip.errors import InvalidVideoError
 from lazyclip.ref import VideoClipRef, from_fields
-from lazyclip.video.address import Address
-from lazyclip.video.index import Ints
 
 # Small, and needed to tell steps apart, so `columns=` does not remove them.
 _BOOKKEEPING = ("index", "timestamp", "task_index")
@@ -99,11 +102,16 @@ def _references(layout: Layout, table: Table, camera: str) -> VideoClipRef:
         # The count came from a header. With it, the scan can tell if it numbers frames otherwise.
         for address, frames in places:
             counted = address._replace(extra=frames.to_bytes(4, "little"))
-            addresses.append(depth.address_of(address, frames, scale) if scale else counted)
+            addresses.append(depth_address(address, frames, scale) if scale else counted)
     else:
         file, first = table.first_rows()
         used, which = np.unique(file, return_inverse=True)
-        addresses = [images.address_of(layout.metadata, camera, table.paths[n]) for n in used]
+        metadata = layout.metadata
+        with files.expecting(f"{metadata.root}/meta/info.json ({camera})"):
+            unit = depth.image_unit(metadata.features[camera])
+            addresses = [
+                images.address_of(table.paths[n], camera, unit, metadata.fps) for n in used
+            ]
     which, starts, stops = (
         np.repeat(values, layout.lengths) for values in (which, first, first + layout.lengths)
     )

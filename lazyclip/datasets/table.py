@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from lazyclip.datasets import files
+from lazyclip._index.index import Ints
+from lazyclip._io import files
+from lazyclip._io.locate import open_source
+from lazyclip._io.progress import for_each_file
 from lazyclip.datasets.layout import Layout
 from lazyclip.datasets.metadata import parquet_files, positions_of
 from lazyclip.errors import InvalidVideoError, VideoNotFoundError
-from lazyclip.video.index import Ints
-from lazyclip.video.progress import for_each_file
-from lazyclip.video.source import open_source
 
 _BATCH_ROWS = 1 << 15
 _PLACE = ("episode_index", "frame_index")

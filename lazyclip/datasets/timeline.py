@@ -12,12 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyclip._index.index import Ints
+from lazyclip._index.mp4 import NeedsFullScan, children, inside, movie_box, rows
+from lazyclip._io.locate import open_source
+from lazyclip._io.source import Source
+from lazyclip._runtime import limits
+from lazyclip._sources import catalog
+from lazyclip._sources.address import Address
 from lazyclip.errors import LazyClipError
-from lazyclip.video import catalog, limits
-from lazyclip.video.address import Address
-from lazyclip.video.index import Ints
-from lazyclip.video.remote.mp4 import NotPlain, children, inside, movie_box, rows
-from lazyclip.video.source import Source, open_source
 
 
 class Timeline(NamedTuple):
@@ -41,7 +43,7 @@ def from_header(source: Source) -> Timeline | None:
         return _timeline(movie_box(source))
     except LazyClipError:
         raise
-    except (NotPlain, IndexError, KeyError, ValueError, ZeroDivisionError, struct.error):
+    except (NeedsFullScan, IndexError, KeyError, ValueError, ZeroDivisionError, struct.error):
         return None  # The scan says what is wrong.
 
 
@@ -52,7 +54,7 @@ def _timescale(header: memoryview) -> int:
 def _per_sample(box: memoryview, samples: int) -> Ints:
     counts, values = rows(box, ">i4", 2).T
     if counts.sum() != samples:
-        raise NotPlain
+        raise NeedsFullScan
     return np.repeat(values, counts)
 
 

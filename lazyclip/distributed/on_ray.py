@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
-from lazyclip import _build
+from lazyclip._io import paths
+from lazyclip._io.progress import progress
+from lazyclip._reference import build as _build
+from lazyclip._runtime import cache_folder
+from lazyclip._runtime.arguments import whole_number
+from lazyclip._runtime.threads import default_threads
 from lazyclip.errors import BackendError, UsageError
-from lazyclip.video import cache_folder, paths
-from lazyclip.video.arguments import whole_number
-from lazyclip.video.progress import progress
-from lazyclip.video.threads import default_threads
 
 # Enough for a batch that lands on one dying node after another, and finite for one that kills.
 _RETRIES = 5

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed
 
-from lazyclip._rows import integers
+from lazyclip._reference.rows import integers
 from lazyclip.errors import UsageError
 
 

@@ -13,10 +13,10 @@ import torch
 from tensordict import MemoryMappedTensor, is_tensor_collection
 from torchrl.data import TensorStorage
 
-from lazyclip.recording.track import Segment, Track, track_at
+from lazyclip._reference import record as records
+from lazyclip._sources.address import RECORDING
+from lazyclip._sources.track import Segment, Track, track_at
 from lazyclip.ref import holds_references
-from lazyclip.video import address as records
-from lazyclip.video.address import RECORDING
 
 # Where a record holds its fingerprint, which is the id of a track.
 _TRACK = slice(12, 20)

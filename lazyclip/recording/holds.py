@@ -21,9 +21,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from lazyclip._sources import folder_lock
+from lazyclip._sources.track import FAMILY_DIGITS, VERSION, WRITER_DIGITS, Segment
 from lazyclip.errors import DamagedVideoError, UsageError
-from lazyclip.recording import presence
-from lazyclip.recording.track import FAMILY_DIGITS, VERSION, WRITER_DIGITS, Segment
 
 if sys.platform != "win32":
     import fcntl
@@ -35,7 +35,7 @@ def new_run(relative: str = "") -> str:
 
 
 def _folder(folder: str) -> str:
-    return os.path.join(folder, presence.HOLDS)
+    return os.path.join(folder, folder_lock.HOLDS)
 
 
 def _files(folder: str, suffix: str) -> list[str]:
@@ -129,7 +129,7 @@ class Holder:
             stem = os.path.join(_folder(self.folder), self.id)
             if self.release is None:
                 os.makedirs(_folder(self.folder), exist_ok=True)
-                presence.enter(self.folder, create=True)
+                folder_lock.enter(self.folder, create=True)
                 descriptor = os.open(stem + ".lock", os.O_RDWR | os.O_CREAT, 0o666)
                 self.release = weakref.finalize(self, _release, stem, descriptor, os.getpid())
                 with contextlib.suppress(OSError):

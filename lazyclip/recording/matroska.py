@@ -8,7 +8,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-from lazyclip.video.index import Codec
+from lazyclip._codec.base import Codec
 
 _CODEC_IDS = {"h264": b"V_MPEG4/ISO/AVC", "vp9": b"V_VP9", "ffv1": b"V_FFV1"}
 _SEGMENT, _UNKNOWN_SIZE = bytes.fromhex("18538067"), bytes.fromhex("01ffffffffffffff")

@@ -15,9 +15,10 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from lazyclip._sources import folder_lock, segment_index
+from lazyclip._sources.track import INDEX, VIDEO, WRITER_DIGITS, Listed, Segment, list_segments
 from lazyclip.errors import VideoAccessError
-from lazyclip.recording import census, holds, index_file, presence
-from lazyclip.recording.track import INDEX, VIDEO, WRITER_DIGITS, Listed, Segment, list_segments
+from lazyclip.recording import census, holds
 
 if TYPE_CHECKING:
     from lazyclip.recording.session import Session
@@ -116,7 +117,7 @@ class Pruner:
         """Delete what has waited long enough, and return the bytes that this freed."""
         folder, grace = session.settings.folder, self.grace_seconds
         if grace is None:
-            grace = 0.0 if session.decodes and presence.alone(folder) else DEFAULT_GRACE_SECONDS
+            grace = 0.0 if session.decodes and folder_lock.alone(folder) else DEFAULT_GRACE_SECONDS
         under_way, now = census.samples_under_way(), time.monotonic()
         for condemned in self._waiting:
             condemned.samples = [call for call in condemned.samples if call in under_way]
@@ -163,7 +164,7 @@ class _Claim:
 
 def _delete(path: str) -> int:
     freed = 0
-    if index_file.is_ours(path):
+    if segment_index.is_ours(path):
         # The index last, so that a crash here leaves something for the next survey to find.
         for name in (path + VIDEO, path + INDEX):
             try:

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lazyclip.recording import index_file, matroska
-from lazyclip.recording.encoder import Coding, Encoder
-from lazyclip.recording.track import INDEX, VIDEO, Track
-from lazyclip.video.index import Codec, Picture
+from lazyclip._codec.base import Codec, Picture
+from lazyclip._codec.encoder import Coding, Encoder
+from lazyclip._sources import segment_index
+from lazyclip._sources.track import INDEX, VIDEO, Track
+from lazyclip.recording import matroska
 
 
 def _write(path: str, offset: int, data: bytes | bytearray, flags: int = 0) -> None:
@@ -98,7 +99,8 @@ class TrackWriter:
                 *map(self._encoder.encode, frames[done : done + full - first]), strict=True
             )
             flags = [
-                key * index_file.KEYFRAME | (frame in episode_starts) * index_file.EPISODE_START
+                key * segment_index.KEYFRAME
+                | (frame in episode_starts) * segment_index.EPISODE_START
                 for frame, key in enumerate(keys, self.length + done)
             ]
             self._append(files, packets, keys, flags)
@@ -111,16 +113,16 @@ class TrackWriter:
         self._staged.append(staged)
         video_head = index_head = b""
         if not files.frames:
-            uid = index_file.signature(files.path)
+            uid = segment_index.signature(files.path)
             video_head = matroska.header(files.codec, self.track.fps, uid)
-            index_head = index_file.pack_header(files.path, files.codec, self._picture)
+            index_head = segment_index.pack_header(files.path, files.codec, self._picture)
         at = files.video_bytes + len(video_head)
         data, offsets, staged.seek_points = matroska.clusters(
             at, files.frames, packets, keys, self.track.fps
         )
         staged.video_bytes = at + len(data)
         staged.entries_at = files.index_bytes + len(index_head)
-        staged.entries = index_file.pack_entries(files.frames, offsets, packets, flags)
+        staged.entries = segment_index.pack_entries(files.frames, offsets, packets, flags)
         # The index first: it is what lets pruning find a segment that a crash cut short.
         for name, offset, content in (
             (files.path + INDEX, files.index_bytes, index_head + bytes(len(staged.entries))),
@@ -155,7 +157,7 @@ class TrackWriter:
             return
         video, at, fps = files.path + VIDEO, files.video_bytes, self.track.fps
         cues = matroska.cues(files.seek_points, fps)
-        uid = index_file.signature(files.path)
+        uid = segment_index.signature(files.path)
         head = matroska.header(
             files.codec, fps, uid, frames=files.frames, cues_at=at, size=at + len(cues)
         )

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.util import Finalize
 from typing import Any
 
+from lazyclip._sources.track import FAMILY_DIGITS, Segment, list_segments
 from lazyclip.errors import UsageError, VideoAccessError
 from lazyclip.recording import census, holds
 from lazyclip.recording.pruning import Pruner
 from lazyclip.recording.steps import Steps
-from lazyclip.recording.track import FAMILY_DIGITS, Segment, list_segments
 from lazyclip.recording.writer import Settings, Writer, Written
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()

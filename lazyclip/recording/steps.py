@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 
+from lazyclip._codec.base import Picture
+from lazyclip._runtime import limits
+from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS
 from lazyclip.errors import UsageError
-from lazyclip.recording.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS
 from lazyclip.transforms.entries import TRAJECTORY_KEYS, next_key
-from lazyclip.video import limits
-from lazyclip.video.index import Picture
 
 _END_FLAGS = ("done", "terminated", "truncated")
 

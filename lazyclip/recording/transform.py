@@ -17,13 +17,18 @@ from tensordict import NestedKey, TensorDictBase, lazy_stack
 from torchrl.data import ReplayBuffer
 from torchrl.envs.transforms import MultiStepTransform, Transform
 
-from lazyclip._rows import OPEN_END, Rows
+from lazyclip._codec.encoder import Coding
+from lazyclip._decode.reader import Reader
+from lazyclip._index.index import Ints
+from lazyclip._io import paths
+from lazyclip._reference.rows import OPEN_END, Rows
+from lazyclip._runtime.arguments import whole_number
+from lazyclip._sources.address import RECORDING
+from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
 from lazyclip.errors import BackendError, LazyClipWarning, UsageError
 from lazyclip.recording import holds
-from lazyclip.recording.encoder import Coding
 from lazyclip.recording.session import Session
 from lazyclip.recording.steps import Steps
-from lazyclip.recording.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
 from lazyclip.recording.writer import Settings
 from lazyclip.ref import from_fields, holds_references, output_device
 from lazyclip.transforms.entries import (
@@ -35,11 +40,6 @@ from lazyclip.transforms.entries import (
     put_frames,
 )
 from lazyclip.transforms.stored import refuse_newer
-from lazyclip.video import paths
-from lazyclip.video.address import RECORDING
-from lazyclip.video.arguments import whole_number
-from lazyclip.video.index import Ints
-from lazyclip.video.reader import Reader
 
 # Frames kept on either side of a step, whatever `offsets` is, for other readers' windows.
 _LEAST_REACH = 16

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from tensordict import NestedKey
 
-from lazyclip import _rows
+from lazyclip._codec.encoder import Coding
+from lazyclip._reference import rows as _rows
+from lazyclip._runtime.threads import no_fork, run_all
+from lazyclip._sources.track import Segment, Track, label_of
 from lazyclip.errors import UsageError, VideoAccessError
 from lazyclip.recording import lanes
-from lazyclip.recording.encoder import Coding
 from lazyclip.recording.holds import Holder
 from lazyclip.recording.segments import TrackWriter
 from lazyclip.recording.steps import Format, Steps
-from lazyclip.recording.track import Segment, Track, label_of
-from lazyclip.video.threads import no_fork, run_all
 
 # Below this many pixels, a batch is encoded before a second thread would have started.
 _WORTH_THREADS = 1 << 20

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lazyclip._rows import integers
+from lazyclip._index.index import Ints
+from lazyclip._reference.rows import integers
+from lazyclip._runtime import limits
+from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import FrameIndexError, UsageError
-from lazyclip.video import limits
-from lazyclip.video.arguments import whole_number
-from lazyclip.video.index import Ints
 
 
 def count(name: str, value: Any) -> int:

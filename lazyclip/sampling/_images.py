@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lazyclip._io import paths
+from lazyclip._io.locate import list_files, open_source
+from lazyclip._runtime import limits
 from lazyclip.errors import InvalidVideoError, LazyClipError, UsageError, VideoAccessError
-from lazyclip.video import limits, paths
-from lazyclip.video.source import list_files, open_source
 
 _SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".pgm"),

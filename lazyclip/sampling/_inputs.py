@@ -12,17 +12,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lazyclip._rows import Rows
+from lazyclip._codec import geometry
+from lazyclip._decode.reader import Reader, Request
+from lazyclip._index.index import Ints
+from lazyclip._index.scan import scan
+from lazyclip._io import paths
+from lazyclip._io.source import InMemory
+from lazyclip._reference.rows import Rows
+from lazyclip._runtime import limits
+from lazyclip._runtime.threads import no_fork, run_all
+from lazyclip._sources import catalog
+from lazyclip._sources.frame_source import Video
+from lazyclip._sources.kinds import open_all
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError
 from lazyclip.ref import VideoClipRef
 from lazyclip.sampling import _images
-from lazyclip.video import catalog, geometry, limits, paths
-from lazyclip.video.footage import Video
-from lazyclip.video.index import Ints
-from lazyclip.video.reader import Reader, Request, open_all
-from lazyclip.video.scan import scan
-from lazyclip.video.source import InMemory
-from lazyclip.video.threads import no_fork, run_all
 
 Pixels = NDArray[np.uint8]
 
@@ -144,8 +148,8 @@ class _Referenced(_Decoded):
                 "Pass one clip at a time."
             )
         self._rows = rows = Rows.of(ref)
-        (footage,) = open_all(rows.addresses[:1])
-        first, _ = next(iter(footage.split(footage.resolve(rows.frames[:1]))))
+        (source,) = open_all(rows.addresses[:1])
+        first, _ = next(iter(source.split(source.resolve(rows.frames[:1]))))
         super().__init__(first)
         self.length, self._seconds = len(ref), ref.timestamps.numpy()
         span = float(self._seconds[-1] - self._seconds[0])

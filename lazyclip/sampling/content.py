@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lazyclip._decode.reader import Reader
+from lazyclip._io.progress import progress
+from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import UsageError
 from lazyclip.sampling._inputs import Frames, Pixels, open_frames
 from lazyclip.sampling.rules import bin_starts
-from lazyclip.video.arguments import whole_number
-from lazyclip.video.progress import progress
-from lazyclip.video.reader import Reader
 
 Scores = NDArray[np.float64]
 

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lazyclip._decode.reader import Reader
+from lazyclip._index.index import Ints
+from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import FrameIndexError, UsageError
 from lazyclip.sampling import _checks
 from lazyclip.sampling._inputs import Frames, open_frames
 from lazyclip.sampling.results import SampledVideo, VideoInfo, VideoMetadata
 from lazyclip.sampling.rules import default_sample_indices_fn, plan_frame_indices
-from lazyclip.video.arguments import whole_number
-from lazyclip.video.index import Ints
-from lazyclip.video.reader import Reader
 
 
 @contextmanager

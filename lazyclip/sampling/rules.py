@@ -12,11 +12,11 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from lazyclip._index.index import Ints
+from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import FrameIndexError, UsageError
 from lazyclip.sampling import _checks
 from lazyclip.sampling.results import VideoMetadata
-from lazyclip.video.arguments import whole_number
-from lazyclip.video.index import Ints
 
 Generator = torch.Generator | np.random.Generator
 

@@ -12,17 +12,11 @@ import torch
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 from torchrl.envs.transforms import Transform
 
-from lazyclip._rows import integers
+from lazyclip._reference.rows import integers
+from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import LazyClipWarning, UsageError
-from lazyclip.transforms.entries import (
-    TRAJECTORY_KEYS,
-    key_list,
-    next_key,
-    put,
-    writable,
-)
+from lazyclip.transforms.entries import TRAJECTORY_KEYS, key_list, next_key, put, writable
 from lazyclip.transforms.stored import refuse_newer
-from lazyclip.video.arguments import whole_number
 
 _FORMAT = 1
 

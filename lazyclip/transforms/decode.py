@@ -11,7 +11,8 @@ from tensordict.nn import dispatch
 from torchrl.data import Binary, Bounded, Composite, Unbounded
 from torchrl.envs.transforms import Transform
 
-from lazyclip._rows import Rows
+from lazyclip._decode.reader import Reader
+from lazyclip._reference.rows import Rows
 from lazyclip.errors import UsageError
 from lazyclip.ref import holds_references, output_device
 from lazyclip.transforms import torchrl_refs
@@ -24,7 +25,6 @@ from lazyclip.transforms.entries import (
     writable,
 )
 from lazyclip.transforms.stored import refuse_newer
-from lazyclip.video.reader import Reader
 
 _FORMAT = 1
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, unravel_key
 
-from lazyclip._rows import window_offsets
+from lazyclip._index.index import Ints
+from lazyclip._reference.rows import window_offsets
 from lazyclip.errors import UsageError
-from lazyclip.video.index import Ints
 
 TRAJECTORY_KEYS = (("collector", "traj_ids"), "traj_ids", "episode")
 

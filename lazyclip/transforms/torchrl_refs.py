@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from torchrl.data import VideoClipRef as TorchRLRef
 
-from lazyclip import _build, _rows
+from lazyclip._reference import build as _build
+from lazyclip._reference import rows as _rows
 from lazyclip.errors import UsageError
 from lazyclip.ref import VideoClipRef, from_fields
 

@@ -28,9 +28,9 @@ from lazyclip import (
     LeRobotMetadata,
     load_lerobot,
 )
+from lazyclip._io.locate import open_source
+from lazyclip._sources import catalog
 from lazyclip.datasets import metadata, timeline
-from lazyclip.video import catalog
-from lazyclip.video.source import open_source
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
 WRIST_30 = f"videos/{WRIST_NAME}/chunk-000/file-000.mp4"  # Episodes 0 to 4.

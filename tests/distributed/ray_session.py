@@ -13,8 +13,8 @@ from numbered import numbers
 from tensordict import TensorDict
 
 import lazyclip
+from lazyclip._sources import catalog
 from lazyclip.distributed import RayDecoderPool, index_on_ray
-from lazyclip.video import catalog
 
 example = runpy.run_path(str(EXAMPLES / "ray_pipeline.py"))  # First, for its settings of Ray.
 scratch, videos, results = Path(sys.argv[1]), sys.argv[2:], {}

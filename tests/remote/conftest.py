@@ -5,8 +5,9 @@ import socket
 import pytest
 from remote.range_server import RangeServer
 
-from lazyclip.video import catalog
-from lazyclip.video.remote import source, urls
+from lazyclip._io import remote as source
+from lazyclip._io import urls
+from lazyclip._sources import catalog
 
 
 @pytest.fixture(autouse=True)

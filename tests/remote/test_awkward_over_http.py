@@ -9,7 +9,7 @@ from remote.range_server import RangeServer
 
 import lazyclip
 from lazyclip import VideoClipRef
-from lazyclip.video import catalog
+from lazyclip._sources import catalog
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*truncated"),

@@ -19,7 +19,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 import lazyclip
 from lazyclip import DecodeVideoTransform, VideoAccessError, VideoClipRef
-from lazyclip.video.remote import urls
+from lazyclip._io import urls
 
 BASIC = base64.b64encode(f"me:{SECRET}".encode()).decode()
 SIGNED = {

@@ -11,8 +11,9 @@ from remote.mock_stores import SECRET, as_scheme
 
 import lazyclip
 from lazyclip import VideoAccessError, VideoChangedError, VideoClipRef, VideoNotFoundError
-from lazyclip.video import catalog
-from lazyclip.video.remote import replies, source, stores
+from lazyclip._io import remote as source
+from lazyclip._io import replies, stores
+from lazyclip._sources import catalog
 
 every_scheme = pytest.mark.parametrize("scheme", ["http", "s3", "gs", "hf"])
 TRANSIENT = [429, 500, 502, 503, "reset", "cut", "short", "shifted"]

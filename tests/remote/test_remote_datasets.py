@@ -11,9 +11,10 @@ from remote.mock_stores import SECRET, as_scheme
 
 import lazyclip
 from lazyclip import VideoClipRef
+from lazyclip._decode import playback
+from lazyclip._io.locate import list_files
+from lazyclip._sources import catalog
 from lazyclip.cli import optimize
-from lazyclip.video import catalog, playback
-from lazyclip.video.source import list_files
 
 DATASETS = TESTS / "data" / "lerobot"
 CAMERA = ("observation", "image", "wrist")

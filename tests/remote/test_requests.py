@@ -12,8 +12,9 @@ from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 import lazyclip
 from lazyclip import DecodeVideoTransform, VideoClipRef
-from lazyclip.video import catalog, reader
-from lazyclip.video.remote import download, prefetch
+from lazyclip._decode import prefetch, reader
+from lazyclip._index import download
+from lazyclip._sources import catalog
 
 GROUP = 12
 

@@ -9,7 +9,7 @@ from numbered import AWKWARD, awkward_numbers
 from remote.mock_stores import as_scheme
 
 import lazyclip
-from lazyclip.video import paths
+from lazyclip._io import paths
 
 V1 = Path(__file__).with_name("stored-v1")
 

@@ -19,8 +19,8 @@ from lazyclip import (
     decode_video_frames,
     load_video,
 )
+from lazyclip._decode.reader import Reader
 from lazyclip.sampling import default_sample_indices_fn
-from lazyclip.video.reader import Reader
 
 DRAWN = np.stack([draw(number) for number in range(12)])
 RGB_FILES = [

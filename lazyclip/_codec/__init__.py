@@ -1,0 +1,1 @@
+"""Packets to frames and back."""

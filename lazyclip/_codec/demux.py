@@ -1,0 +1,27 @@
+"""Opens FFmpeg's demuxer on a source, and on nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import av
+from av.container import InputContainer
+
+from lazyclip._io.source import LocalFile, Source
+
+
+@contextmanager
+def open_container(
+    source: Source, container: str | None = None, **options: str
+) -> Iterator[InputContainer]:
+    # Playlists and concat scripts name other files and URLs, which no index could vouch for.
+    options["protocol_whitelist"] = "file" if isinstance(source, LocalFile) else "none"
+    with source.open() as file:
+        # By name, FFmpeg reads without the GIL. But it expands "%d" in the names of images.
+        path = source.path if isinstance(source, LocalFile) else None
+        target = f"file:{path}" if path and "%" not in path else file
+        with av.open(
+            target, "r", container, container_options=options, metadata_errors="ignore"
+        ) as opened:
+            yield opened

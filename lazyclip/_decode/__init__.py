@@ -1,0 +1,1 @@
+"""From wanted frames to a batch: plan, fetch, decode, output."""

@@ -1,0 +1,120 @@
+"""All that is needed to decode any frame of a stream without demuxing it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazyclip._codec.base import Codec, Picture, Preamble
+
+Ints = NDArray[np.integer]
+
+
+def pick(array: Ints, positions: Iterable[int]) -> list[int]:
+    """`array[positions].tolist()`, several times faster for a handful of positions."""
+    view = array.data
+    return [view[position] for position in positions]
+
+
+# Packet flags.
+KEY = 1
+DISPOSABLE = 2  # No other packet depends on it.
+LEADING = 4  # Shown before the keyframe it follows, so it needs the group before.
+SILENT = 8  # Yields no frame of its own: a second field, a hidden reference, headers.
+DAMAGED = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    codec: Codec
+    picture: Picture
+    time_base: Fraction
+
+    # One value per packet, in decoding order.
+    offsets: Ints
+    sizes: Ints
+    checksums: Ints  # CRC-32. Empty if the media was never read.
+    flags: Ints
+    ranks: Ints  # Place in the decoder's output, hidden frames included. -1 if SILENT.
+
+    # One value per frame, in display order.
+    packets: Ints
+    ticks: Ints  # Since the first frame, in `time_base`.
+
+    # One value per entry: a packet to start from, and the first frame that is exact from there.
+    entry_packets: Ints
+    entry_frames: Ints
+
+    stream: int = 0
+    container: str = ""
+    rate: float = 0.0  # Frames per second that the container declares, if any.
+    truncated: bool = False
+    reusable: bool = True  # Whether a decoder is as good as new after this stream.
+    # Keyed by the packet from which each applies.
+    preambles: dict[int, Preamble] = field(default_factory=dict)
+    # Per packet, and only where packets are not contiguous in the file and need a demuxer.
+    seek_ticks: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.packets)
+
+    @property
+    def contiguous(self) -> bool:
+        return not len(self.seek_ticks)
+
+    @property
+    def arrays(self) -> dict[str, Ints]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    @property
+    def nbytes(self) -> int:
+        return 4096 + sum(array.nbytes for array in self.arrays.values())
+
+    @property
+    def fps(self) -> float:
+        """The average rate. The declared one stands where it fits the rounded timestamps."""
+        seconds = float(int(self.ticks[-1]) * self.time_base)
+        if not seconds or (self.rate and abs((len(self) - 1) / self.rate - seconds) <= 1e-3):
+            return self.rate
+        return (len(self) - 1) / seconds
+
+    def seconds(self, frames: Ints | slice = slice(None)) -> NDArray[np.float64]:
+        base = self.time_base
+        return self.ticks[frames].astype(np.float64) * base.numerator / base.denominator
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """Eight bytes that identify the frames, or zeros if the media was never read.
+
+        References store this, so it must not vary with the demuxer's version. It therefore
+        covers only the packets of shown frames, and is not taken for streams that a parser
+        has to cut into packets.
+        """
+        if not len(self.checksums) or not self.container.startswith(("mov", "matroska", "avi")):
+            return bytes(8)
+        checksums = self.checksums[self.packets].astype("<u4")
+        return hashlib.blake2b(checksums.tobytes(), digest_size=8).digest()
+
+
+def preamble_at(preambles: dict[int, Preamble], packet: int) -> Preamble | None:
+    """The state that a decoder needs in order to start at `packet`."""
+    latest = max((at for at in preambles if at <= packet), default=None)
+    return None if latest is None else preambles[latest]
+
+
+def needed_packets(flags: Ints, heads: Ints) -> NDArray[np.bool_]:
+    """Which packets later ones may depend on, in runs that lie end to end and start at `heads`.
+
+    The rest are disposable, or lead a run's first keyframe and so can't be decoded.
+    """
+    keys = np.cumsum(flags & KEY, dtype=np.int64)
+    first_group = keys == np.repeat(keys[heads], np.diff(heads, append=len(flags)))
+    needed = flags & np.where(first_group, DISPOSABLE | LEADING, DISPOSABLE) == 0
+    needed[heads] = True
+    return needed

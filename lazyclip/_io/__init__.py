@@ -1,0 +1,1 @@
+"""Bytes: paths and URLs, local and remote sources, and the resume journal."""

@@ -1,0 +1,71 @@
+"""Lets `lazyclip optimize` resume: a list, kept in the destination, of the files it has written.
+
+Each line is a JSON object, written just before its file takes its final name. Losing the list
+loses no data: files that it does not vouch for are refused, never overwritten.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lazyclip._io.source import LocalFile, fingerprint
+from lazyclip.errors import UsageError
+
+_NAME = ".lazyclip-optimize.jsonl"
+_VERSION = 1
+
+
+def _identity(path: Path) -> str:
+    source = LocalFile(str(path))
+    return fingerprint(source, source.stamp().size).hex()
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / _NAME
+        self._lock = threading.Lock()
+        self._entries: dict[str, dict[str, Any]] = {}
+        with suppress(FileNotFoundError):
+            for line in self._path.read_bytes().splitlines():
+                with suppress(ValueError, KeyError, TypeError):  # Torn by a kill.
+                    entry = json.loads(line)
+                    if entry["version"] == _VERSION:
+                        self._entries[entry["file"]] = entry
+
+    def ensure(self, target: Path, recipe: str, write: Callable[[Path], Any]) -> tuple[Any, bool]:
+        """Have `write` make `target`, unless an earlier run made it by the same `recipe`.
+
+        Returns what `write` returned, then or now, and whether it ran now.
+        """
+        name = target.relative_to(self._path.parent).as_posix()
+        if os.path.lexists(target):
+            entry = self._entries.get(name, {})
+            if (entry.get("recipe"), entry.get("output")) != (recipe, _identity(target)):
+                raise UsageError(
+                    f"{target} exists, and was not made from this source with these settings. "
+                    "Choose another destination, or remove the file."
+                )
+            return entry.get("result"), False
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # The same name on each run, so that what a kill left behind is cleaned up.
+        tag = hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()
+        draft = target.with_name(f".lazyclip-{tag}.partial")
+        try:
+            draft.unlink(missing_ok=True)
+            result = write(draft)
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            entry = {"version": _VERSION, "file": name, "recipe": recipe, "result": result}
+            with self._lock, self._path.open("a") as journal:
+                journal.write("\n" + json.dumps(entry | {"output": _identity(draft)}))
+            draft.rename(target)
+        finally:
+            draft.unlink(missing_ok=True)
+        return result, True

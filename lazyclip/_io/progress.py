@@ -1,0 +1,47 @@
+"""Work on many files, and a bar that appears only on a terminal and only after a while."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from lazyclip._io.pool import map_files
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@contextmanager
+def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
+    """Yields the function to call with each amount done."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda amount: None
+        return
+    from tqdm import tqdm
+
+    scaled = total is None or total >= 10_000
+    with tqdm(desc=label, total=total, unit=unit, unit_scale=scaled, delay=1, leave=False) as bar:
+        yield bar.update
+
+
+def for_each_file(
+    label: str,
+    work: Callable[[T], R],
+    items: Sequence[T],
+    threads: int | None = None,
+    *,
+    under: str = "",
+) -> list[R]:
+    """`map_files`, with a bar."""
+    if len(items) <= 1:
+        return [work(item) for item in items]
+    with progress(label, len(items), "file") as advance:
+
+        def step(item: T) -> R:
+            result = work(item)
+            advance(1)
+            return result
+
+        return map_files(step, items, threads, under=under)

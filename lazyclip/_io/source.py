@@ -1,0 +1,117 @@
+"""Where a video's bytes come from. A source keeps nothing open between calls."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import stat
+from abc import ABC, abstractmethod
+from typing import BinaryIO, NamedTuple
+
+from lazyclip.errors import InvalidVideoError, VideoAccessError, VideoNotFoundError
+
+# Part of the stored format: references hold fingerprints.
+END_BYTES = 32 << 10
+
+
+class AccessDenied(VideoAccessError):
+    """A server refused this process's credentials."""
+
+
+class Stamp(NamedTuple):
+    """Cheap to get, and different after any write. A copy may have another one."""
+
+    size: int
+    version: str
+
+
+class Source(ABC):
+    name: str
+    """What errors call it."""
+
+    remote = False
+    """Whether each read is a request, with its latency and its price."""
+
+    @abstractmethod
+    def stamp(self) -> Stamp: ...
+
+    @abstractmethod
+    def read_into(self, start: int, buffer: memoryview) -> int:
+        """One ranged read. Returns the count of bytes, short only at the end of the file."""
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """A seekable file for a demuxer, which the caller closes."""
+
+    def read(self, start: int, count: int) -> bytes:
+        buffer = memoryview(bytearray(count))
+        return bytes(buffer[: self.read_into(start, buffer)])
+
+
+class LocalFile(Source):
+    def __init__(self, path: str, *, name: str | None = None) -> None:
+        self.path = path
+        self.name = name or path
+
+    def _explain(self, error: OSError) -> VideoAccessError:
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return VideoNotFoundError(
+                f"{self.name} does not exist. Check the path; if the data has moved, call "
+                "lazyclip.relocate(old_prefix, new_prefix)."
+            )
+        return VideoAccessError(
+            f"{self.name} can't be read: {error.strerror}. Check the file and its disk."
+        )
+
+    def stamp(self) -> Stamp:
+        try:
+            info = os.stat(self.path)
+        except OSError as error:
+            raise self._explain(error) from None
+        if not stat.S_ISREG(info.st_mode):
+            what = "a folder (directory)" if stat.S_ISDIR(info.st_mode) else "a pipe or a device"
+            raise InvalidVideoError(f"{self.name} is {what}. Give the path of a video file.")
+        return Stamp(info.st_size, f"{info.st_mtime_ns}:{info.st_ctime_ns}")
+
+    def read_into(self, start: int, buffer: memoryview) -> int:
+        try:
+            with io.FileIO(self.path) as file:
+                file.seek(start)
+                done = 0
+                while done < len(buffer) and (count := file.readinto(buffer[done:])):
+                    done += count
+                return done
+        except OSError as error:
+            raise self._explain(error) from None
+
+    def open(self) -> BinaryIO:
+        try:
+            return open(self.path, "rb")
+        except OSError as error:
+            raise self._explain(error) from None
+
+
+class InMemory(Source):
+    def __init__(self, data: bytes, name: str = "<bytes>") -> None:
+        self.name = name
+        self._data = data
+
+    def stamp(self) -> Stamp:
+        return Stamp(len(self._data), "")
+
+    def read_into(self, start: int, buffer: memoryview) -> int:
+        part = memoryview(self._data)[start : start + len(buffer)]
+        buffer[: len(part)] = part
+        return len(part)
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self._data)
+
+
+def fingerprint(source: Source, size: int) -> bytes:
+    """Eight bytes that a copy shares, from the file's size and both of its ends."""
+    head = min(size, END_BYTES)
+    tail = min(size - head, END_BYTES)
+    ends = source.read(0, head) + (source.read(size - tail, tail) if tail else b"")
+    return hashlib.blake2b(size.to_bytes(8, "little") + ends, digest_size=8).digest()

@@ -1,0 +1,1 @@
+"""The tensors of a reference: their record, their rows, building and display."""

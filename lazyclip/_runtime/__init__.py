@@ -1,0 +1,1 @@
+"""What one process holds: settings, threads, caches and memory."""

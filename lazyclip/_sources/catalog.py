@@ -1,0 +1,280 @@
+"""Turns paths into addresses and addresses into videos, scanning each file once.
+
+An index is cached under two names. One is the file's path and stamp, for building new
+references. The other is its content, so stored references need no scan after a copy or a move.
+Once an index is in hand the file's identity needs no further check: each packet's checksum is
+verified as it is read.
+
+A remote MP4 is indexed from its sample tables, and has no checksums. A tag of the object's version
+then stands in for the digest, and every response must match it.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from dataclasses import replace
+
+import numpy as np
+
+from lazyclip._codec import decoders
+from lazyclip._index import cache as index_cache
+from lazyclip._index.download import scan_copy
+from lazyclip._index.header import index_from_tables
+from lazyclip._index.index import Index
+from lazyclip._index.scan import scan
+from lazyclip._io import paths, remote
+from lazyclip._io.locate import open_source
+from lazyclip._io.remote import IndexedSource, RemoteSource
+from lazyclip._io.source import END_BYTES, Source, Stamp, fingerprint
+from lazyclip._runtime import limits, memory
+from lazyclip._runtime.lru import Lru
+from lazyclip._runtime.threads import after_fork
+from lazyclip._sources.address import FILE, UNKNOWN, Address
+from lazyclip._sources.frame_source import FrameSource, Video
+from lazyclip.errors import (
+    InvalidVideoError,
+    LazyClipError,
+    LazyClipWarning,
+    VideoChangedError,
+    VideoNotFoundError,
+)
+
+MEMORY_BYTES = 512 << 20
+# The fingerprint has fetched all of a remote file this small, so a scan is free.
+SCANNED_UP_TO_BYTES = 2 * END_BYTES
+
+_open: Lru[FrameSource] = Lru(MEMORY_BYTES)
+_fingerprints: Lru[bytes] = Lru(1 << 15)
+_scanned: Lru[Address] = Lru(1 << 15)
+_rescanned: weakref.WeakKeyDictionary[Video, Video] = weakref.WeakKeyDictionary()
+_warned: set[str] = set()
+_scan_locks: list[threading.Lock] = []
+
+
+def _make_locks() -> None:
+    _scan_locks[:] = [threading.Lock() for _ in range(256)]
+
+
+_make_locks()
+after_fork(_make_locks)
+
+
+def relocate(old_prefix: paths.PathLike, new_prefix: paths.PathLike) -> None:
+    """Look under `new_prefix` for the videos that references place under `old_prefix`.
+
+    This holds for the process, and for workers that it starts afterwards. References are left
+    as they are, and a file in the new place must have the content they were built on.
+    """
+    paths.add_move(old_prefix, new_prefix)
+    _open.clear()
+
+
+def clear_video_decoder_cache() -> None:
+    """Close this process's idle decoders, and free the indexes and spare memory it holds."""
+    memory.release()
+    decoders.close_idle()
+    remote.release()
+    _open.clear()
+
+
+def _fingerprint(source: Source, stamp: Stamp) -> bytes:
+    key = (source.name, stamp)
+    found = _fingerprints.get(key)
+    if found is None or (source.remote and not stamp.version):
+        if isinstance(source, RemoteSource):
+            source.keep(max(0, stamp.size - END_BYTES), END_BYTES)
+        found = fingerprint(source, stamp.size)
+        _fingerprints.put(key, found)
+    return found
+
+
+def _tag(source: Source, stamp: Stamp) -> bytes:
+    """What stands in for a digest, if anything does."""
+    return remote.tag_of(stamp) if source.remote and stamp.version else UNKNOWN
+
+
+def _video(source: Source, index: Index, address: Address, tag: bytes | None) -> Video:
+    """`tag` is the version of a remote file, if it is known."""
+    limits.FRAMES.check(len(index), source.name)
+    limits.FRAME_PIXELS.check(index.picture.height * index.picture.width, source.name)
+    if index.truncated and source.name not in _warned:
+        _warned.add(source.name)
+        warnings.warn(
+            f"{source.name} is truncated, as after a crash or an unfinished copy. "
+            f"Its first {len(index)} frames are whole, and are used.",
+            LazyClipWarning,
+            stacklevel=2,
+        )
+    if source.remote:
+        source = IndexedSource(
+            source.name, address.fingerprint, tag, strict=not len(index.checksums)
+        )
+    return Video(source, index, stream=address.stream)
+
+
+def _build_index(source: Source, stream: int | None, stamp: Stamp, may_scan: bool) -> Index | None:
+    if isinstance(source, RemoteSource):
+        at_hand = stamp.size <= SCANNED_UP_TO_BYTES or source.is_whole
+        index = None if at_hand else index_from_tables(source, stream)
+        return scan_copy(source, stream) if index is None and may_scan else index
+    if not may_scan:
+        return None
+    index = scan(source, stream)
+    if source.stamp() != stamp:
+        raise VideoChangedError(
+            f"{source.name} changed while it was being indexed. Wait until it is fully written."
+        )
+    return index
+
+
+def _key(address: Address, stamp: Stamp) -> index_cache.Key:
+    return address.path, tuple(stamp), address.fingerprint, address.stream
+
+
+def _store(index: Index, address: Address, stamp: Stamp) -> None:
+    """`address` has the file's tag for a digest, if it has one."""
+    for digest in {address.digest, index.digest} - {UNKNOWN} or {UNKNOWN}:
+        content = (address.fingerprint, digest, address.stream)
+        index_cache.store(index, _key(address, stamp), None if digest == UNKNOWN else content)
+
+
+def _scan_lock(path: str) -> threading.Lock:
+    return _scan_locks[hash(path) % len(_scan_locks)]
+
+
+def identify(path: str, stream: int | None, *, may_scan: bool) -> tuple[Address, Video | None]:
+    """The address of what is at the absolute `path` now, and the video if it is indexed.
+
+    A remote MP4 is indexed even without `may_scan`, where its sample tables are enough.
+    """
+    return _identify(open_source(path), stream, may_scan)
+
+
+def _identify(source: Source, stream: int | None, may_scan: bool) -> tuple[Address, Video | None]:
+    stamp = source.stamp()
+    address = Address(source.name, stream, _fingerprint(source, stamp), _tag(source, stamp))
+    key = _key(address, stamp)
+    with _scan_lock(source.name):
+        known = _scanned.get(key)
+        if known and isinstance(video := _open.get(known), Video) and video.name == source.name:
+            return known, video
+        index = index_cache.load(key)
+        if index is None:
+            index = _build_index(source, stream, stamp, may_scan)
+            if index is None:
+                return address, None
+            _store(index, address, stamp)
+        if index.digest != UNKNOWN:
+            address = address._replace(digest=index.digest)
+        video = _video(source, index, address, remote.tag_of(stamp))
+        _scanned.put(key, address)
+        _open.put(address, video, min(video.nbytes, MEMORY_BYTES))
+    return address, video
+
+
+def best_known(video: Video) -> Video:
+    """`video`, or the one that `scan_in_full` has put in its place."""
+    return _rescanned.get(video, video)
+
+
+def scan_in_full(video: Video) -> None:
+    """Scan a remote video whose packets are not what its sample tables led us to assume."""
+    held = video.source
+    assert isinstance(held, IndexedSource)
+    with _scan_lock(video.name):
+        if video in _rescanned:
+            return
+        stamp, source = held.stamp(), RemoteSource(video.name)
+        if source.stamp() != stamp or _fingerprint(source, stamp) != held.fingerprint:
+            raise remote.changed(video.name)
+        address = Address(video.name, video.stream, held.fingerprint, _tag(source, stamp))
+        index = index_cache.load(_key(address, stamp))  # Another process may have scanned it.
+        if index is None or not len(index.checksums):
+            index = scan_copy(source, video.index.stream)
+        _store(index, address, stamp)
+        before, after = (known.offsets[known.packets] for known in (video.index, index))
+        # A table that only had the order wrong gave no frame: `inspection` sees to that.
+        if not np.array_equal(np.sort(before), np.sort(after)):
+            _open.clear()
+            raise InvalidVideoError(
+                f"{video.name} has {len(index)} frames, but its sample tables list "
+                f"{len(video.index)}, so frames read from it so far may be misnumbered. It is now "
+                "fully indexed: rebuild the references."
+            )
+        scanned = _video(source, index, address, remote.tag_of(stamp))
+        _rescanned[video] = replace(video, source=scanned.source, index=index)
+
+
+def describe(path: paths.PathLike, stream: int | None = None) -> tuple[Address, Video]:
+    """Index the file at `path`, unless that is cached."""
+    address, video = identify(paths.absolute(path), stream, may_scan=True)
+    assert video is not None
+    return address, video
+
+
+def whereabouts(address: Address) -> str:
+    """Where the file is, given the moves that `relocate` was told of."""
+    places = paths.candidates(address.path)
+    if len(places) == 1:
+        return address.path
+    existing = []
+    for place in places:
+        try:
+            source = open_source(place)
+            if address.fingerprint in (UNKNOWN, _fingerprint(source, source.stamp())):
+                return place
+        except VideoNotFoundError:
+            continue
+        except LazyClipError:
+            pass
+        existing.append(place)
+    return (existing or places)[0]
+
+
+def open_file(address: Address) -> Video:
+    """The video file at an address, which must still have the content it had."""
+    video = _reopen(address)
+    # A dataset's rows were placed by the header's count of frames, without a scan.
+    counted = int.from_bytes(address.extra, "little")
+    if address.kind == FILE and address.extra and len(video.index) != counted:
+        raise InvalidVideoError(
+            f"{video.name} has {len(video.index)} frames, but its header counts {counted}, so the "
+            "dataset's rows can't be matched to them. Re-encode it, or load the dataset again now "
+            "that the file is indexed."
+        )
+    return video
+
+
+def _reopen(address: Address) -> Video:
+    path = whereabouts(address)
+    source = open_source(path)
+    digest = address.digest
+    tagged = paths.is_url(address.path) and remote.is_tag(digest)
+    if tagged and (path != address.path or paths.replaced_in_place(path)):
+        digest, tagged = UNKNOWN, False  # A copy has a version of its own.
+    if digest != UNKNOWN:
+        index = index_cache.load((address.fingerprint, digest, address.stream))
+        if index is not None:
+            return _video(source, index, address, digest if tagged else None)
+    stamp = source.stamp()
+    if tagged and digest != _tag(source, stamp):
+        raise remote.changed(source.name)
+    if address.fingerprint in (UNKNOWN, _fingerprint(source, stamp)):
+        _, video = _identify(source, address.stream, may_scan=True)
+        assert video is not None
+        if tagged or digest == UNKNOWN or video.index.digest in (UNKNOWN, digest):
+            return video
+    raise VideoChangedError(
+        f"{source.name} has changed since the reference was built, so its frames may be other "
+        "ones. Restore the original file, or rebuild the references."
+    )
+
+
+def already_open(address: Address) -> FrameSource | None:
+    return _open.get(address)
+
+
+def keep_open(address: Address, source: FrameSource) -> None:
+    _open.put(address, source, min(source.nbytes, MEMORY_BYTES))

@@ -1,0 +1,69 @@
+"""Tells whether other processes use a folder, through a lock that ends with its process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+from lazyclip._runtime.threads import after_fork
+
+if sys.platform != "win32":
+    import fcntl
+
+HOLDS = "holds"
+_FILE = os.path.join(HOLDS, "present")
+
+# By inode, and never closed: closing any descriptor of a file drops the process's locks on it.
+_descriptors: dict[tuple[int, int], int] = {}
+
+
+def _lock(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.lockf(descriptor, fcntl.LOCK_SH)
+
+
+def enter(folder: str, *, create: bool = False) -> int | None:
+    """Count this process among the folder's users, if the folder allows it."""
+    if sys.platform == "win32":
+        return None
+    path = os.path.join(folder, _FILE)
+    with contextlib.suppress(OSError):
+        info = os.stat(path)
+        if (known := _descriptors.get((info.st_dev, info.st_ino))) is not None:
+            return known
+    for flags in (os.O_RDWR | (os.O_CREAT if create else 0), os.O_RDONLY):
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, flags, 0o666)
+            _close_deleted()
+            info = os.fstat(descriptor)
+            _lock(descriptor)
+            return _descriptors.setdefault((info.st_dev, info.st_ino), descriptor)
+    return None
+
+
+def _close_deleted() -> None:
+    for inode, descriptor in list(_descriptors.items()):
+        if not os.fstat(descriptor).st_nlink and _descriptors.pop(inode, None) is not None:
+            os.close(descriptor)
+
+
+def alone(folder: str) -> bool:
+    """True only if no other process has entered the folder and is still alive."""
+    descriptor = enter(folder)
+    if descriptor is None:
+        return False
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    _lock(descriptor)
+    return True
+
+
+def _enter_again() -> None:
+    for descriptor in _descriptors.values():
+        _lock(descriptor)
+
+
+after_fork(_enter_again)

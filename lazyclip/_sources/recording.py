@@ -1,0 +1,173 @@
+"""Reads a track, which another process may still be writing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazyclip._index.index import KEY, Index, Ints
+from lazyclip._io import paths
+from lazyclip._io.locate import open_source
+from lazyclip._runtime.lru import Lru
+from lazyclip._sources import folder_lock, segment_index
+from lazyclip._sources.address import Address
+from lazyclip._sources.frame_source import FrameSource, Video
+from lazyclip._sources.track import INDEX, VIDEO, track_at
+from lazyclip.errors import FrameIndexError, VideoNotFoundError
+
+
+@dataclass(eq=False)
+class _Segment(Video):
+    episode_starts: Ints = field(kw_only=True)
+
+    def version(self) -> Hashable:
+        return None  # The file grows, but a frame in it never changes.
+
+
+_segments: Lru[_Segment] = Lru(128 << 20)
+
+
+@functools.lru_cache(maxsize=8)
+def _counting(below: int) -> Ints:
+    return np.arange(below)
+
+
+def _load(path: str, fps: float) -> _Segment:
+    source = open_source(path + INDEX)
+    codec, picture, entries = segment_index.parse(source.read(0, source.stamp().size), path)
+    flags = entries["place"].astype(np.uint8)
+    keys = np.flatnonzero(flags & segment_index.KEYFRAME)
+    numbers = _counting(1 << len(entries).bit_length())[: len(entries)]
+    index = Index(
+        codec,
+        picture,
+        1 / Fraction(fps),
+        offsets=(entries["place"] >> 8).astype(np.int64),
+        sizes=entries["size"].astype(np.uint32),
+        checksums=entries["crc"].astype(np.uint32),
+        flags=(flags & segment_index.KEYFRAME) * np.uint8(KEY),
+        ranks=numbers,
+        packets=numbers,
+        ticks=numbers,
+        entry_packets=keys,
+        entry_frames=keys,
+        container="matroska",
+        rate=fps,
+    )
+    starts = np.flatnonzero(flags & segment_index.EPISODE_START)
+    return _Segment(open_source(path + VIDEO), index, episode_starts=starts)
+
+
+class Recording(FrameSource):
+    def __init__(self, address: Address) -> None:
+        self._track = track_at(address)
+        self._token = object()
+        self._known = 0
+
+    @property
+    def name(self) -> str:
+        return self._track.path(0).rpartition("-")[0] + f"-*{VIDEO}"
+
+    @property
+    def nbytes(self) -> int:
+        return 4096  # The indexes of segments have a cache of their own.
+
+    def _segment(self, number: int, at_least: int) -> _Segment:
+        """A segment, read again if fewer than `at_least` of its frames are known."""
+        known = _segments.get((self._token, number))
+        if known is not None and len(known.index) >= at_least:
+            return known
+        for folder in paths.candidates(self._track.folder):
+            folder_lock.enter(folder)
+            try:
+                segment = _load(self._track._replace(folder=folder).path(number), self._track.fps)
+                break
+            except VideoNotFoundError:
+                continue
+        else:
+            raise VideoNotFoundError(
+                f"{self._track.path(number)}{INDEX} does not exist. Either the segment was pruned, "
+                "as no row or checkpoint of its buffer needed it, or the folder has moved: then "
+                "call lazyclip.relocate(old_prefix, new_prefix)."
+            )
+        if known is not None:
+            segment.token = known.token
+        _segments.put((self._token, number), segment, 2048 + 20 * len(segment.index))
+        self._known = max(self._known, number * self._track.segment_frames + len(segment.index))
+        return segment
+
+    def _holding(self, frame: int) -> _Segment:
+        number, place = divmod(frame, self._track.segment_frames)
+        segment = self._segment(number, place + 1)
+        if place >= len(segment.index):
+            raise FrameIndexError(
+                f"{segment.name} has {len(segment.index)} frames in its index, so its frame "
+                f"{place} is out of range. If the reference was not altered, the index was cut "
+                "short or damaged, as by a power failure or an unfinished copy. Restore it."
+            )
+        return segment
+
+    def length(self, at_least: int = 0) -> int:
+        if at_least > self._known:
+            self._holding(at_least - 1)
+        return max(self._known, at_least)
+
+    def resolve(self, frames: Ints) -> Ints:
+        if frames.min(initial=0) < 0:
+            raise FrameIndexError(
+                f"{self.name} may still grow, so frames can't be counted from its end. "
+                "Use the frame_index that the recorder gave."
+            )
+        return super().resolve(frames)
+
+    def _by_segment(self, frames: Ints) -> Iterator[slice]:
+        cuts = np.flatnonzero(np.diff(frames // self._track.segment_frames)) + 1
+        edges = [0, *cuts.tolist(), len(frames)]
+        return map(slice, edges, edges[1:])
+
+    def split(self, frames: Ints) -> list[tuple[Video, Ints]]:
+        places = frames % self._track.segment_frames
+        return [
+            (self._holding(int(frames[part.stop - 1])), places[part])
+            for part in self._by_segment(frames)
+        ]
+
+    def seconds(self, frames: Ints) -> NDArray[np.float64]:
+        return frames.astype(np.float64) / self._track.fps
+
+    def episode_stops(self, frames: Ints) -> Ints:
+        """The next episode's first frame, or the count of frames recorded so far."""
+        full = self._track.segment_frames
+        order = np.argsort(frames)
+        ordered, stops, stop = frames[order], np.empty_like(frames), -1
+        for part in self._by_segment(ordered):
+            number, last = int(ordered[part.start]) // full, int(ordered[part.stop - 1])
+            if last >= stop:
+                stop = self._stop_after(last)
+            starts = self._holding(last).episode_starts
+            ends = np.append(starts + number * full, stop)
+            stops[order[part]] = ends[ends[:-1].searchsorted(ordered[part], "right")]
+        return stops
+
+    def _stop_after(self, frame: int) -> int:
+        full = self._track.segment_frames
+        number, segment, fresh = frame // full, self._holding(frame), False
+        while True:
+            later = segment.episode_starts[segment.episode_starts > frame - number * full]
+            if len(later):
+                return number * full + int(later[0])
+            if len(segment.index) == full:
+                number, fresh = number + 1, False
+                try:
+                    segment = self._segment(number, 0)
+                except (VideoNotFoundError, segment_index.Unwritten):
+                    return number * full
+            elif fresh:
+                return number * full + len(segment.index)
+            else:
+                segment, fresh = self._segment(number, full), True

@@ -1,1 +1,0 @@
-"""Videos behind URLs, read by byte range. fsspec is imported only when a URL is first used."""
