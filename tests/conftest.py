@@ -6,7 +6,7 @@ from numbered import needs_torchcodec, write_video
 from tensordict import TensorDict
 
 import lazyclip
-from lazyclip._sources import catalog
+from lazyclip._runtime.process import warned
 from lazyclip.cli import main
 
 os.environ.setdefault("SVT_LOG", "0")
@@ -18,7 +18,7 @@ def fresh_state(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("LAZYCLIP_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("LAZYCLIP_RELOCATE", "[]")
     lazyclip.clear_video_decoder_cache()
-    catalog._warned.clear()
+    warned().clear()
     torch.manual_seed(0)
 
 

@@ -13,7 +13,7 @@ import lazyclip
 from lazyclip import VideoChangedError, VideoClipRef, VideoNotFoundError
 from lazyclip._io import paths
 from lazyclip._reference import record as address
-from lazyclip._runtime import cache_folder
+from lazyclip._runtime.settings import cache_root
 from lazyclip._sources import catalog
 
 
@@ -36,7 +36,7 @@ def forget(*, disk=False):
     address.unpack.cache_clear()
     paths._long_paths.clear()
     if disk:
-        shutil.rmtree(cache_folder.root(), ignore_errors=True)
+        shutil.rmtree(cache_root(), ignore_errors=True)
 
 
 def test_a_file_is_scanned_once_and_nothing_is_written_beside_it(video, scans):
@@ -178,7 +178,7 @@ def test_a_name_that_is_not_utf8(video):
 def test_a_corrupt_cache_costs_only_a_scan(video, scans):
     ref, rng = VideoClipRef.from_file(video), random.Random(0)
     for trial in range(20):
-        for entry in cache_folder.root().glob("*/*"):
+        for entry in cache_root().glob("*/*"):
             data = bytearray(entry.read_bytes())
             data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
             entry.unlink()
@@ -203,7 +203,7 @@ def test_a_full_cache_leaves_nothing_half_written(video):
         ref = VideoClipRef.from_file(video)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list(cache_folder.root().glob("*/*"))
+    assert not list(cache_root().glob("*/*"))
     assert numbers(ref[2].decode()) == 102
 
 

@@ -158,7 +158,7 @@ def test_decoders_are_shared_between_files_and_bounded(steps, monkeypatch):
 
     lazyclip.set_video_decoder_cache_size(0)
     assert numbers(steps["frame"][5].decode()) == 5
-    assert not decoders._idle
+    assert not decoders._idle()
 
 
 def test_parameter_sets_of_one_file_do_not_reach_another(backend):

@@ -13,7 +13,8 @@ from lazyclip._codec.base import Codec, Decoder
 from lazyclip._codec.pyav import PyAVDecoder
 from lazyclip._codec.torchcodec import TorchCodecDecoder, library
 from lazyclip._index.index import Index
-from lazyclip._runtime.threads import after_fork, default_threads
+from lazyclip._runtime.process import per_process
+from lazyclip._runtime.threads import default_threads
 from lazyclip.errors import UsageError
 
 BACKENDS = ("auto", "pyav", "torchcodec")
@@ -21,21 +22,9 @@ CPU = torch.device("cpu")
 
 _Kind = tuple[str, torch.device, Codec]
 
-_idle: list[tuple[_Kind, Decoder]] = []  # Least recently used first.
-_inherited: list[object] = []
+_idle = per_process(list[tuple[_Kind, Decoder]])  # Least recently used first.
 _capacity = max(8, 4 * default_threads())
-_lock = threading.Lock()
-
-
-def _forget_parent() -> None:
-    global _lock
-    _lock = threading.Lock()
-    # Kept but never used: a child can't touch, or even free, its parent's CUDA objects.
-    _inherited.extend(_idle)
-    _idle.clear()
-
-
-after_fork(_forget_parent)
+_lock = per_process(threading.Lock)
 
 
 def check_backend(backend: str) -> None:
@@ -46,9 +35,9 @@ def check_backend(backend: str) -> None:
 
 
 def _trim(count: int) -> None:
-    with _lock:
-        closing = _idle[: max(0, len(_idle) - count)]
-        del _idle[: len(closing)]
+    with _lock():
+        closing = _idle()[: max(0, len(_idle()) - count)]
+        del _idle()[: len(closing)]
 
 
 def set_video_decoder_cache_size(maxsize: int) -> None:
@@ -69,10 +58,10 @@ def close_idle() -> None:
 
 
 def _take(kind: _Kind) -> Decoder | None:
-    with _lock:
-        for position in range(len(_idle) - 1, -1, -1):
-            if _idle[position][0] == kind:
-                return _idle.pop(position)[1]
+    with _lock():
+        for position in range(len(_idle()) - 1, -1, -1):
+            if _idle()[position][0] == kind:
+                return _idle().pop(position)[1]
     return None
 
 
@@ -91,7 +80,7 @@ def borrow(index: Index, backend: str, device: torch.device = CPU) -> Iterator[D
     decoder = (_take(kind) if index.reusable else None) or _open(*kind)
     yield decoder
     if index.reusable:
-        with _lock:
-            _idle.append((kind, decoder))
-        if len(_idle) > _capacity:
+        with _lock():
+            _idle().append((kind, decoder))
+        if len(_idle()) > _capacity:
             _trim(_capacity)

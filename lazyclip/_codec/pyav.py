@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 from lazyclip._codec.base import Codec, CodecError, Packet, Picture, UnknownColours
 from lazyclip._codec.libav import pointers_of
 from lazyclip._codec.swscale import BICUBIC, SUBSAMPLED, Converter, Kind, converter_for, noise_frame
-from lazyclip._runtime import limits
+from lazyclip._runtime.settings import (
+    MAX_FRAME_PIXELS,
+)
 
 _SMALL_PLANE = 32 << 10
 
@@ -26,7 +28,7 @@ def safety_options(codec: Codec) -> dict[str, Any]:
     # Other decoders keep quiet about damage without it.
     return {
         "err_detect": "crccheck" if codec.name == "h264" else "crccheck+explode",
-        "max_pixels": str(min(2 * limits.FRAME_PIXELS.value + (1 << 16), 2**31 - 1)),
+        "max_pixels": str(min(2 * MAX_FRAME_PIXELS.value + (1 << 16), 2**31 - 1)),
     }
 
 

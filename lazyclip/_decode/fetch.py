@@ -13,7 +13,7 @@ from lazyclip._codec.demux import open_container
 from lazyclip._decode.plan import MAX_READ_BYTES, Read
 from lazyclip._index.index import pick
 from lazyclip._io.source import InMemory
-from lazyclip._runtime.threads import no_fork
+from lazyclip._runtime.process import no_fork
 from lazyclip._sources.frame_source import Video
 
 # FFmpeg's bit readers may look this far past the end of a packet.

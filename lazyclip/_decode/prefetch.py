@@ -7,14 +7,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 
 from lazyclip._decode.fetch import Fetch
 from lazyclip._decode.plan import Read, Run
 from lazyclip._index.inspection import Inspection
 from lazyclip._index.mp4 import NeedsFullScan
-from lazyclip._io import pool
-from lazyclip._runtime.threads import run_all
+from lazyclip._runtime.threads import run_all, submit_remote
 from lazyclip._sources.frame_source import Video
 from lazyclip.errors import DamagedVideoError, VideoChangedError
 
@@ -81,7 +81,7 @@ class Prefetch:
                     return
                 download = self._waiting.popleft()
                 self._ahead += download.nbytes
-                pool.submit(self._load, download)
+                submit_remote(partial(self._load, download))
 
     def _load(self, download: Download) -> None:
         try:

@@ -18,11 +18,14 @@ from lazyclip._decode.plan import Run, plan
 from lazyclip._decode.prefetch import MERGE_GAP_BYTES, Download, Prefetch
 from lazyclip._decode.runs import decode_run
 from lazyclip._index.index import Ints
-from lazyclip._io.pool import map_remote
-from lazyclip._runtime import limits
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.lru import Lru
-from lazyclip._runtime.threads import no_fork, run_all
+from lazyclip._runtime.process import no_fork
+from lazyclip._runtime.settings import (
+    MAX_DECODE_BYTES,
+    MAX_FRAME_PIXELS,
+)
+from lazyclip._runtime.threads import map_remote, run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.address import Address
 from lazyclip._sources.frame_source import FrameSource, Video
@@ -70,7 +73,7 @@ class Reader:
             if not isinstance(size, Sequence) or len(size) != 2:
                 raise UsageError(f"size must be (height, width), got {size!r}.")
             self.size = (whole_number("size", size[0]), whole_number("size", size[1]))
-            limits.FRAME_PIXELS.check(self.size[0] * self.size[1], f"size={self.size}")
+            MAX_FRAME_PIXELS.check(self.size[0] * self.size[1], f"size={self.size}")
         self.backend = backend
         self.num_threads = None if num_threads is None else whole_number("num_threads", num_threads)
         capacity = whole_number("cache_bytes", int(cache_bytes or 0), lowest=0)
@@ -166,7 +169,7 @@ class Reader:
                 raise _mixed(found)
             shape, native = next(iter(found), ((3, *(self.size or (0, 0))), torch.uint8))
             batches.append(((len(request.frames), *shape), native, request.dtype or native))
-        limits.DECODE_BYTES.check(
+        MAX_DECODE_BYTES.check(
             sum(batch_bytes(shape, dtype) for shape, _, dtype in batches),
             f"Decoding {parts[0].video.name if parts else 'nothing'}",
             "Decode fewer frames at a time, or pass size=. ",

@@ -13,22 +13,14 @@ from lazyclip._index.scan import scan
 from lazyclip._io.progress import progress
 from lazyclip._io.remote import RemoteSource
 from lazyclip._io.source import LocalFile
-from lazyclip._runtime.threads import after_fork
+from lazyclip._runtime.process import per_process
 from lazyclip.errors import LazyClipError, VideoAccessError
 
 PIECE_BYTES = 8 << 20
 _PIECES_AT_ONCE = 4
 _COPIES_AT_ONCE = 8
 
-_turns = threading.Semaphore(_COPIES_AT_ONCE)
-
-
-def _reset() -> None:
-    global _turns
-    _turns = threading.Semaphore(_COPIES_AT_ONCE)
-
-
-after_fork(_reset)
+_turns = per_process(lambda: threading.Semaphore(_COPIES_AT_ONCE))
 
 
 def scan_copy(source: RemoteSource, stream: int | None) -> Index:
@@ -37,7 +29,7 @@ def scan_copy(source: RemoteSource, stream: int | None) -> Index:
     # FFmpeg tells some formats by their extension.
     extension = os.path.splitext(source.name.partition("?")[0])[1]
     name = "video" + (extension if extension[1:].isalnum() else "")
-    with _turns:
+    with _turns():
         try:
             with tempfile.TemporaryDirectory(prefix="lazyclip-") as folder:
                 path = os.path.join(folder, name)

@@ -24,8 +24,11 @@ from lazyclip._index.mp4 import NeedsFullScan
 from lazyclip._index.table import HIDDEN, Numbered, Table
 from lazyclip._io.remote import RemoteFile, RemoteSource
 from lazyclip._io.source import Source, Stamp
-from lazyclip._runtime import limits
-from lazyclip._runtime.threads import no_fork
+from lazyclip._runtime.process import no_fork
+from lazyclip._runtime.settings import (
+    MAX_FRAME_PIXELS,
+    MAX_FRAMES,
+)
 from lazyclip.errors import InvalidVideoError, LazyClipError
 
 # Packets cut from another file at the wrong places don't parse as these. That is the only guard
@@ -79,7 +82,7 @@ def index_from_tables(source: RemoteSource, wanted: int | None) -> Index | None:
 
 def _table(source: RemoteSource, movie: memoryview, stream: VideoStream) -> Table:
     """FFmpeg's list, which has the edit list applied, with the presentation times it lacks."""
-    samples = mp4.samples(movie, stream.index, limits.FRAMES.value)
+    samples = mp4.samples(movie, stream.index, MAX_FRAMES.value)
     rows = [
         (entry.pos, entry.size, entry.timestamp, entry.is_keyframe, entry.is_discard)
         for entry in stream.index_entries
@@ -119,7 +122,7 @@ def _index(
     source: RemoteSource, movie: memoryview, container: InputContainer, stream: VideoStream
 ) -> Index:
     codec = streams.codec_of(stream)
-    limits.FRAME_PIXELS.check(codec.width * codec.height, source.name)
+    MAX_FRAME_PIXELS.check(codec.width * codec.height, source.name)
     if (
         inspector_for(codec, stream.codec_context.codec.intra_only) is None
         or codec.name == "vp8"

@@ -18,8 +18,11 @@ from lazyclip._index.bitstream import inspector_for
 from lazyclip._index.index import DAMAGED, KEY, Index, preamble_at
 from lazyclip._index.table import HIDDEN, NO_TIME, Numbered, Table, read_table, replay
 from lazyclip._io.source import Source
-from lazyclip._runtime import limits
-from lazyclip._runtime.threads import no_fork
+from lazyclip._runtime.process import no_fork
+from lazyclip._runtime.settings import (
+    MAX_FRAME_PIXELS,
+    MAX_FRAMES,
+)
 from lazyclip.errors import InvalidVideoError
 
 _Replay = Callable[..., Iterator[Numbered]]
@@ -42,8 +45,8 @@ def scan(source: Source, stream: int | None = None) -> Index:
 
 def _scan(source: Source, size: int, container: InputContainer, stream: VideoStream) -> Index:
     codec = streams.codec_of(stream)
-    limits.FRAME_PIXELS.check(codec.width * codec.height, source.name)
-    limits.FRAMES.check(stream.frames, source.name)
+    MAX_FRAME_PIXELS.check(codec.width * codec.height, source.name)
+    MAX_FRAMES.check(stream.frames, source.name)
     inspector = inspector_for(codec, stream.codec_context.codec.intra_only)
     table = read_table(source, container, stream, inspector)
 

@@ -19,7 +19,9 @@ from lazyclip._codec.demux import open_container
 from lazyclip._index.bitstream import Inspector
 from lazyclip._index.index import DAMAGED, KEY, Ints
 from lazyclip._io.source import Source
-from lazyclip._runtime import limits
+from lazyclip._runtime.settings import (
+    MAX_FRAMES,
+)
 
 HIDDEN = 1 << 11  # Decoded but not shown, by an edit list.
 _SUSPECT = 1 << 12  # The demuxer saw something amiss.
@@ -90,7 +92,7 @@ def read_table(
     rows = array("q")
     contiguous, stopped_early = True, False
     preamble, preambles = Preamble(), {}
-    most = limits.FRAMES.value
+    most = MAX_FRAMES.value
     context = stream.codec_context
     side_names: list[Any] = ["palette"] if context.pix_fmt == "pal8" else []
     side_names += ["new_extradata"] if context.codec.canonical_name in _WITH_SIDE_DATA else []
@@ -99,7 +101,7 @@ def read_table(
         try:
             for number, packet in enumerate(packets):
                 if number >= most:
-                    limits.FRAMES.check(number + 1, source.name)
+                    MAX_FRAMES.check(number + 1, source.name)
                 data, key, position = bytes(packet), packet.is_keyframe, packet.pos
                 flags = KEY * key | HIDDEN * packet.is_discard | _SUSPECT * packet.is_corrupt
                 state = preamble

@@ -12,6 +12,7 @@ from urllib.request import url2pathname
 
 from lazyclip._io import urls
 from lazyclip._runtime import cache_folder
+from lazyclip._runtime.settings import cache_root
 from lazyclip.errors import LazyClipWarning, UsageError, VideoNotFoundError
 
 PathLike = str | bytes | os.PathLike
@@ -64,7 +65,7 @@ def shorten(path: bytes) -> bytes:
     name = f"paths/{digest.hex()}"
     if cache_folder.load(name) != path and not cache_folder.store(name, path) and first_time:
         warnings.warn(
-            f"{os.fsdecode(path)} is too long to fit in a reference, and {cache_folder.root()} "
+            f"{os.fsdecode(path)} is too long to fit in a reference, and {cache_root()} "
             "is not writable, so other processes can't resolve it. Point LAZYCLIP_CACHE at a "
             "writable folder, or reach the file through a shorter symbolic link.",
             LazyClipWarning,
@@ -78,7 +79,7 @@ def lengthen(digest: bytes, ending: bytes) -> bytes:
     if path is None or _digest(path) != digest:
         raise VideoNotFoundError(
             f"...{os.fsdecode(ending)}: the path was too long to fit in the reference, and the "
-            f"cache folder {cache_folder.root()} does not list it. Call "
+            f"cache folder {cache_root()} does not list it. Call "
             "VideoClipRef.from_file(path) on that file once; stored references then work again."
         )
     _long_paths[digest] = path

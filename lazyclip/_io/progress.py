@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from lazyclip._io.pool import map_files
+from lazyclip._io.paths import is_url
+from lazyclip._runtime.threads import map_remote, run_all
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,6 +25,19 @@ def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int
     scaled = total is None or total >= 10_000
     with tqdm(desc=label, total=total, unit=unit, unit_scale=scaled, delay=1, leave=False) as bar:
         yield bar.update
+
+
+def map_files(
+    work: Callable[[T], R], items: Sequence[T], threads: int | None = None, *, under: str = ""
+) -> list[R]:
+    """Map `work` over files: on the decoding threads, or for URLs on the network's.
+
+    Items are paths or addresses. If they are something else, `under` is the folder of their files.
+    """
+    places = [under, *(getattr(item, "path", item) for item in items)]
+    if any(isinstance(place, str) and is_url(place) for place in places):
+        return map_remote(work, items)
+    return run_all(work, items, threads)
 
 
 def for_each_file(

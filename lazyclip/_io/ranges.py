@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from lazyclip._runtime import cache_folder, settings
+from lazyclip._runtime.settings import RANGE_CACHE_BYTES, range_cache_folder
 
 BLOCK_BYTES = 64 << 10
 
@@ -38,11 +38,10 @@ class RangeCache:
 
     @classmethod
     def configured(cls) -> RangeCache | None:
-        capacity = settings.range_cache_bytes()
+        capacity = RANGE_CACHE_BYTES.value
         if capacity < _KEY_BYTES + _SLOT_BYTES:
             return None
-        named = os.path.expanduser(os.environ.get("LAZYCLIP_RANGE_CACHE", ""))
-        return cls(Path(named or cache_folder.root(), "ranges-1"), capacity)
+        return cls(range_cache_folder() / "ranges-1", capacity)
 
     def _find(self, file: BinaryIO, name: object) -> tuple[bytes, int, list[bytes]]:
         """The block's key, where its set starts, and the keys that the set holds."""

@@ -14,8 +14,10 @@ from lazyclip._io import stores
 from lazyclip._io.ranges import BLOCK_BYTES, RangeCache
 from lazyclip._io.replies import WHOLE_BYTES, Denied, Failure, Missing, Reply, Transient
 from lazyclip._io.source import END_BYTES, AccessDenied, Source, Stamp
-from lazyclip._runtime import settings
 from lazyclip._runtime.lru import Lru
+from lazyclip._runtime.settings import (
+    REMOTE_ATTEMPTS,
+)
 from lazyclip.errors import (
     LazyClipError,
     LazyClipWarning,
@@ -86,7 +88,7 @@ def _explain(url: str, failure: Failure, attempts: int) -> VideoAccessError:
 
 
 def _retrying(url: str, request: Callable[[stores.Store], R]) -> R:
-    store, attempts = stores.store_for(url), settings.attempts()
+    store, attempts = stores.store_for(url), REMOTE_ATTEMPTS.value
     for attempt in range(1, attempts + 1):
         try:
             return request(store)

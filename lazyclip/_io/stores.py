@@ -24,9 +24,12 @@ from lazyclip._io.replies import (
     reply_from,
 )
 from lazyclip._io.source import Stamp
-from lazyclip._runtime import settings
 from lazyclip._runtime.lru import Lru
-from lazyclip._runtime.threads import after_fork, no_fork
+from lazyclip._runtime.process import no_fork, per_process
+from lazyclip._runtime.settings import (
+    REMOTE_CONCURRENCY,
+    REMOTE_TIMEOUT,
+)
 from lazyclip.errors import BackendError, UsageError
 
 R = TypeVar("R")
@@ -79,7 +82,7 @@ class Store:
     def _run(self, request: Callable[[], Awaitable[R]], count: int) -> R:
         import asyncio
 
-        limit = 2 * settings.timeout_seconds() + count / _SLOWEST_BYTES_PER_SECOND
+        limit = 2 * REMOTE_TIMEOUT.exact + count / _SLOWEST_BYTES_PER_SECOND
 
         async def bounded() -> R:
             async with asyncio.timeout(limit):
@@ -117,7 +120,7 @@ class Web(Store):
         import aiohttp
         import yarl
 
-        seconds = settings.timeout_seconds()
+        seconds = REMOTE_TIMEOUT.exact
         timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
         ours = {"Range": _range(start, stop), "Accept-Encoding": "identity"}
         options = {"timeout": timeout, **options, "headers": {**options.get("headers", {}), **ours}}
@@ -168,9 +171,9 @@ class Http(Web):
 
 class S3(Store):
     def __init__(self, scheme: str) -> None:
-        seconds = settings.timeout_seconds()
+        seconds = REMOTE_TIMEOUT.exact
         ours = {
-            "max_pool_connections": settings.concurrency(),
+            "max_pool_connections": REMOTE_CONCURRENCY.value,
             "retries": {"total_max_attempts": 1},
             "connect_timeout": seconds,
             "read_timeout": seconds,
@@ -269,36 +272,24 @@ _KINDS: dict[str, Callable[[str], Store]] = {
     "hf": Hub,
 }
 
-_stores: dict[str, Store] = {}
-_inherited: list[Store] = []
-_lock = threading.Lock()
-
-
-def _forget_parent() -> None:
-    global _lock
-    _lock = threading.Lock()
-    # Kept but never used: closing their connections would disturb the parent's event loop.
-    _inherited.extend(_stores.values())
-    _stores.clear()
-
-
-after_fork(_forget_parent)
+_stores = per_process(dict[str, Store])
+_lock = per_process(threading.Lock)
 
 
 def forget(url: str | None = None) -> None:
     """Have the next request read the configuration again, and make new connections."""
     if url is None:
-        _stores.clear()
+        _stores().clear()
     else:
-        _stores.pop(url.partition("://")[0], None)
+        _stores().pop(url.partition("://")[0], None)
 
 
 def store_for(url: str) -> Store:
     scheme = url.partition("://")[0]
-    if store := _stores.get(scheme):
+    if store := _stores().get(scheme):
         return store
-    with _lock, no_fork():
-        return _stores.get(scheme) or _stores.setdefault(scheme, _connect(scheme, url))
+    with _lock(), no_fork():
+        return _stores().get(scheme) or _stores().setdefault(scheme, _connect(scheme, url))
 
 
 def _connect(scheme: str, url: str) -> Store:

@@ -13,7 +13,9 @@ from lazyclip._io import paths
 from lazyclip._io.progress import for_each_file
 from lazyclip._reference import rows as _rows
 from lazyclip._reference.record import Defaults
-from lazyclip._runtime import limits
+from lazyclip._runtime.settings import (
+    MAX_FRAMES,
+)
 from lazyclip._sources import catalog
 from lazyclip._sources.address import Address
 from lazyclip._sources.frame_source import resolve_frames
@@ -78,7 +80,7 @@ def whole_files(
     for (address, known), length in zip(files, lengths.tolist(), strict=True):
         if length < 0:
             raise UsageError(f"{address.path}: the count of frames can't be {length}.")
-        limits.FRAMES.check(length, address.path)
+        MAX_FRAMES.check(length, address.path)
         if known is not None and length:
             resolve_frames(np.array([length - 1]), known, address.path)
     which = np.repeat(np.arange(len(files)), lengths)

@@ -5,25 +5,20 @@ from __future__ import annotations
 import os
 import uuid
 from contextlib import suppress
-from pathlib import Path
 
-
-def root() -> Path:
-    if named := os.environ.get("LAZYCLIP_CACHE"):
-        return Path(os.path.expanduser(named))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lazyclip")
+from lazyclip._runtime.settings import cache_root
 
 
 def load(name: str) -> bytes | None:
     try:
-        return (root() / name).read_bytes()
+        return (cache_root() / name).read_bytes()
     except OSError:
         return None
 
 
 def store(name: str, data: bytes, alias: str | None = None) -> bool:
     """Write atomically, under a second name too if one is given. False if it failed."""
-    path = root() / name
+    path = cache_root() / name
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,7 +29,7 @@ def store(name: str, data: bytes, alias: str | None = None) -> bool:
                 os.link(path, draft)
             except OSError:
                 draft.write_bytes(data)
-            draft.replace(root() / alias)
+            draft.replace(cache_root() / alias)
     except OSError:
         return False
     finally:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from lazyclip._runtime.threads import after_fork
+from lazyclip._runtime.process import per_process
 
 V = TypeVar("V")
 
-_caches: weakref.WeakSet[Lru[Any]] = weakref.WeakSet()
+_lock = per_process(threading.RLock)
 
 
 class Lru(Generic[V]):
@@ -22,24 +21,21 @@ class Lru(Generic[V]):
         self.capacity = capacity
         self.weight = 0
         self._items: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
-        self._lock = threading.Lock()
-        _caches.add(self)
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         return Lru, (self.capacity,)
 
     def get(self, key: Hashable) -> V | None:
-        with self._lock:
-            item = self._items.get(key)
-            if item is None:
-                return None
+        try:
             self._items.move_to_end(key)
-            return item[0]
+            return self._items[key][0]
+        except KeyError:
+            return None
 
     def put(self, key: Hashable, value: V, weight: int = 1) -> None:
         if weight > self.capacity:
             return
-        with self._lock:
+        with _lock():
             replaced = self._items.pop(key, None)
             self._items[key] = (value, weight)
             self.weight += weight - (replaced[1] if replaced else 0)
@@ -47,17 +43,6 @@ class Lru(Generic[V]):
                 self.weight -= self._items.popitem(last=False)[1][1]
 
     def clear(self) -> None:
-        with self._lock:
+        with _lock():
             self._items.clear()
             self.weight = 0
-
-
-def _unlock_all() -> None:
-    for cache in _caches:
-        interrupted = cache._lock.locked()
-        cache._lock = threading.Lock()
-        if interrupted:
-            cache.clear()
-
-
-after_fork(_unlock_all)

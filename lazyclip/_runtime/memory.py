@@ -13,10 +13,12 @@ from contextlib import suppress
 
 import numpy as np
 
+from lazyclip._runtime.process import per_process
+
 # Below this, the allocator recycles by itself. Above, holding on would be too costly.
 _SMALLEST, _LARGEST = 1 << 20, 256 << 20
 
-_spare: deque[np.ndarray] = deque(maxlen=4)
+_spare = per_process(lambda: deque[np.ndarray](maxlen=4))
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -26,7 +28,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
     block = _take(size)
     array = block.view(dtype).reshape(shape)
-    weakref.finalize(array, _spare.append, block).atexit = False
+    weakref.finalize(array, _spare().append, block).atexit = False
     return array
 
 
@@ -34,9 +36,9 @@ def _take(size: int) -> np.ndarray:
     others = []
     with suppress(IndexError):
         while True:
-            others.append(_spare.pop())
+            others.append(_spare().pop())
             if others[-1].nbytes == size:
-                _spare.extend(others[:-1])
+                _spare().extend(others[:-1])
                 return others[-1]
     # No spare fits, so free them before growing. NumPy asks for huge pages.
     others.clear()
@@ -44,4 +46,4 @@ def _take(size: int) -> np.ndarray:
 
 
 def release() -> None:
-    _spare.clear()
+    _spare().clear()

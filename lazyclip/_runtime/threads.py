@@ -1,4 +1,4 @@
-"""One pool of decoding threads per process, and what keeps it safe across `fork`."""
+"""The pools of threads: one that decodes, and one that waits on the network."""
 
 from __future__ import annotations
 
@@ -6,26 +6,22 @@ import functools
 import math
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TypeVar
 
 import torch.utils.data
 
+from lazyclip._runtime.process import per_process
+from lazyclip._runtime.settings import REMOTE_CONCURRENCY
+
 T = TypeVar("T")
 R = TypeVar("R")
 
-_FORK_WAIT_SECONDS = 10.0
-
-
-def after_fork(reset: Callable[[], object]) -> None:
-    """Call `reset` in each forked child, where other threads' locks stay held for ever."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)
+_granted = per_process(list[int])
 
 
 @functools.cache
@@ -44,6 +40,8 @@ def _cpu_quota() -> float:
 
 def default_threads() -> int:
     """This process's share of the cores, among DataLoader workers and torchrun ranks."""
+    if granted := _granted():
+        return granted[-1]
     machine = os.cpu_count() or 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
@@ -53,98 +51,100 @@ def default_threads() -> int:
     return max(1, int(min(cores, rank_share)) // (worker.num_workers if worker else 1))
 
 
-class _State:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.executor: ThreadPoolExecutor | None = None
-        self.size = 0
-        self.busy: set[int] = set()
-        self.forking: set[int] = set()
-        self.pool_threads: set[int] = set()
-
-
-_state = _State()
-
-
 @contextmanager
-def no_fork() -> Iterator[None]:
-    """Hold off `fork`: a child would inherit the locks inside FFmpeg and torch, held."""
-    state, me = _state, threading.get_ident()
-    if me in state.busy:
-        yield
-        return
+def using_cores(count: int) -> Iterator[None]:
+    """Make `count` the default, where a scheduler has set that many cores aside."""
+    count = min(count, default_threads())
+    _granted().append(count)
     try:
-        state.busy.add(me)
-        while state.forking:
-            state.busy.discard(me)
-            time.sleep(0.001)
-            state.busy.add(me)
         yield
     finally:
-        state.busy.discard(me)
+        _granted().remove(count)
 
 
-def _before_fork() -> None:
-    me = threading.get_ident()
-    _state.forking.add(me)
-    deadline = time.monotonic() + _FORK_WAIT_SECONDS
-    while _state.busy - {me} and time.monotonic() < deadline:
-        time.sleep(0.001)
+class Pool:
+    """Daemon threads behind a queue.
 
-
-def _start_afresh() -> None:
-    global _state
-    _state = _State()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _state.forking.discard(threading.get_ident()),
-        after_in_child=_start_afresh,
-    )
-
-
-def _executor(size: int) -> ThreadPoolExecutor:
-    with _state.lock:
-        if _state.executor is None or _state.size < size:
-            # The smaller pool's threads end once its last caller lets go of it.
-            _state.pool_threads = threads = set[int]()
-            _state.executor = ThreadPoolExecutor(
-                size, "lazyclip", initializer=lambda: threads.add(threading.get_ident())
-            )
-            _state.size = size
-        return _state.executor
-
-
-def run_all(work: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> list[R]:
-    """Map `work` over `items`, in order of start, on at most `threads` threads.
-
-    Concurrent callers queue on the same pool, so prefetch does not multiply the threads.
-    An error or Ctrl-C abandons the items that have not started.
+    `concurrent.futures` won't do: Ctrl-C can leave its locks held, and the process can't exit
+    while one of its threads waits on a server. `SimpleQueue` is in C, so it is never left midway.
     """
-    threads = threads or default_threads()
-    todo = deque(enumerate(items))
-    done: dict[int, R] = {}
 
-    def drain() -> None:
-        try:
-            while True:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+
+    def _serve(self) -> None:
+        while True:
+            self._tasks.get()()
+
+    def submit(self, task: Callable[[], object], size: int) -> None:
+        """Queue a task that raises nothing. The pool gains a thread if it has under `size`."""
+        with self._lock:
+            if len(self._threads) < size:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        self._tasks.put(task)
+
+    def map(self, work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+        """An error or Ctrl-C abandons the items that have not started."""
+        if min(threads, len(items)) <= 1 or threading.current_thread().name == self._name:
+            return [work(item) for item in items]
+        todo = deque(enumerate(items))
+        done: dict[int, R] = {}
+        errors: dict[int, BaseException] = {}
+        finished: SimpleQueue[None] = SimpleQueue()
+
+        def drain() -> None:
+            while not errors:
                 try:
                     position, item = todo.popleft()
                 except IndexError:
-                    return
-                done[position] = work(item)
-        finally:
-            todo.clear()
+                    break
+                try:
+                    done[position] = work(item)
+                except BaseException as error:
+                    errors[position] = error
+            finished.put(None)
 
-    if threads == 1 or len(items) <= 1 or threading.get_ident() in _state.pool_threads:
-        drain()
-    else:
         try:
-            executor = _executor(threads)
-            for future in [executor.submit(drain) for _ in range(min(threads, len(items)))]:
-                future.result()
+            for _ in range(count := min(threads, len(items))):
+                self.submit(drain, threads)
+            for _ in range(count):
+                finished.get()
+            if errors:
+                raise errors[min(errors)]
         finally:
             todo.clear()
-    return [done[position] for position in range(len(items))]
+            errors.clear()
+        return [done[position] for position in range(len(items))]
+
+
+_decoding = per_process(lambda: Pool("lazyclip"))
+_networks = per_process(dict[int, Pool])
+
+
+def _network() -> tuple[Pool, int]:
+    size = REMOTE_CONCURRENCY.value
+    return _networks().get(size) or _networks().setdefault(size, Pool("lazyclip-network")), size
+
+
+def run_all(work: Callable[[T], R], items: Sequence[T], threads: int | None = None) -> list[R]:
+    """Map `work` over `items`, in order of start, on at most `threads` decoding threads.
+
+    Concurrent callers queue on the same pool, so prefetch does not multiply the threads.
+    """
+    return _decoding().map(work, items, threads or default_threads())
+
+
+def map_remote(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Map `work` over `items` on the network's threads, whose number does not follow the cores."""
+    pool, size = _network()
+    return pool.map(work, items, size)
+
+
+def submit_remote(task: Callable[[], object]) -> None:
+    pool, size = _network()
+    pool.submit(task, size)

@@ -12,7 +12,6 @@ then stands in for the digest, and every response must match it.
 from __future__ import annotations
 
 import threading
-import warnings
 import weakref
 from dataclasses import replace
 
@@ -28,15 +27,15 @@ from lazyclip._io import paths, remote
 from lazyclip._io.locate import open_source
 from lazyclip._io.remote import IndexedSource, RemoteSource
 from lazyclip._io.source import END_BYTES, Source, Stamp, fingerprint
-from lazyclip._runtime import limits, memory
+from lazyclip._runtime import memory
 from lazyclip._runtime.lru import Lru
-from lazyclip._runtime.threads import after_fork
+from lazyclip._runtime.process import per_process, warn_once
+from lazyclip._runtime.settings import MAX_FRAME_PIXELS, MAX_FRAMES
 from lazyclip._sources.address import FILE, UNKNOWN, Address
 from lazyclip._sources.frame_source import FrameSource, Video
 from lazyclip.errors import (
     InvalidVideoError,
     LazyClipError,
-    LazyClipWarning,
     VideoChangedError,
     VideoNotFoundError,
 )
@@ -49,16 +48,7 @@ _open: Lru[FrameSource] = Lru(MEMORY_BYTES)
 _fingerprints: Lru[bytes] = Lru(1 << 15)
 _scanned: Lru[Address] = Lru(1 << 15)
 _rescanned: weakref.WeakKeyDictionary[Video, Video] = weakref.WeakKeyDictionary()
-_warned: set[str] = set()
-_scan_locks: list[threading.Lock] = []
-
-
-def _make_locks() -> None:
-    _scan_locks[:] = [threading.Lock() for _ in range(256)]
-
-
-_make_locks()
-after_fork(_make_locks)
+_scan_locks = per_process(lambda: [threading.Lock() for _ in range(256)])
 
 
 def relocate(old_prefix: paths.PathLike, new_prefix: paths.PathLike) -> None:
@@ -97,15 +87,13 @@ def _tag(source: Source, stamp: Stamp) -> bytes:
 
 def _video(source: Source, index: Index, address: Address, tag: bytes | None) -> Video:
     """`tag` is the version of a remote file, if it is known."""
-    limits.FRAMES.check(len(index), source.name)
-    limits.FRAME_PIXELS.check(index.picture.height * index.picture.width, source.name)
-    if index.truncated and source.name not in _warned:
-        _warned.add(source.name)
-        warnings.warn(
+    MAX_FRAMES.check(len(index), source.name)
+    MAX_FRAME_PIXELS.check(index.picture.height * index.picture.width, source.name)
+    if index.truncated:
+        warn_once(
+            source.name,
             f"{source.name} is truncated, as after a crash or an unfinished copy. "
             f"Its first {len(index)} frames are whole, and are used.",
-            LazyClipWarning,
-            stacklevel=2,
         )
     if source.remote:
         source = IndexedSource(
@@ -141,7 +129,7 @@ def _store(index: Index, address: Address, stamp: Stamp) -> None:
 
 
 def _scan_lock(path: str) -> threading.Lock:
-    return _scan_locks[hash(path) % len(_scan_locks)]
+    return _scan_locks()[hash(path) % len(_scan_locks())]
 
 
 def identify(path: str, stream: int | None, *, may_scan: bool) -> tuple[Address, Video | None]:

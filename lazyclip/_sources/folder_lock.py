@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 
-from lazyclip._runtime.threads import after_fork
+from lazyclip._runtime.process import per_process
 
 if sys.platform != "win32":
     import fcntl
@@ -14,13 +14,21 @@ if sys.platform != "win32":
 HOLDS = "holds"
 _FILE = os.path.join(HOLDS, "present")
 
-# By inode, and never closed: closing any descriptor of a file drops the process's locks on it.
-_descriptors: dict[tuple[int, int], int] = {}
-
 
 def _lock(descriptor: int) -> None:
     with contextlib.suppress(OSError):
         fcntl.lockf(descriptor, fcntl.LOCK_SH)
+
+
+class _Descriptors(dict[tuple[int, int], int]):
+    """By inode, and never closed: closing any descriptor of a file drops the locks on it."""
+
+    def after_fork_in_child(self) -> None:
+        for descriptor in self.values():
+            _lock(descriptor)
+
+
+_descriptors = per_process(_Descriptors, inherited=True)
 
 
 def enter(folder: str, *, create: bool = False) -> int | None:
@@ -30,7 +38,7 @@ def enter(folder: str, *, create: bool = False) -> int | None:
     path = os.path.join(folder, _FILE)
     with contextlib.suppress(OSError):
         info = os.stat(path)
-        if (known := _descriptors.get((info.st_dev, info.st_ino))) is not None:
+        if (known := _descriptors().get((info.st_dev, info.st_ino))) is not None:
             return known
     for flags in (os.O_RDWR | (os.O_CREAT if create else 0), os.O_RDONLY):
         with contextlib.suppress(OSError):
@@ -38,13 +46,13 @@ def enter(folder: str, *, create: bool = False) -> int | None:
             _close_deleted()
             info = os.fstat(descriptor)
             _lock(descriptor)
-            return _descriptors.setdefault((info.st_dev, info.st_ino), descriptor)
+            return _descriptors().setdefault((info.st_dev, info.st_ino), descriptor)
     return None
 
 
 def _close_deleted() -> None:
-    for inode, descriptor in list(_descriptors.items()):
-        if not os.fstat(descriptor).st_nlink and _descriptors.pop(inode, None) is not None:
+    for inode, descriptor in list(_descriptors().items()):
+        if not os.fstat(descriptor).st_nlink and _descriptors().pop(inode, None) is not None:
             os.close(descriptor)
 
 
@@ -59,11 +67,3 @@ def alone(folder: str) -> bool:
         return False
     _lock(descriptor)
     return True
-
-
-def _enter_again() -> None:
-    for descriptor in _descriptors.values():
-        _lock(descriptor)
-
-
-after_fork(_enter_again)

@@ -25,9 +25,12 @@ from lazyclip._index.scan import scan
 from lazyclip._io import files
 from lazyclip._io.locate import open_source
 from lazyclip._io.source import InMemory, Source, Stamp, fingerprint
-from lazyclip._runtime import limits
 from lazyclip._runtime.lru import Lru
-from lazyclip._runtime.threads import no_fork, run_all
+from lazyclip._runtime.process import no_fork
+from lazyclip._runtime.settings import (
+    IMAGE_CACHE_BYTES,
+)
+from lazyclip._runtime.threads import run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.address import TABLE_IMAGES, Address
 from lazyclip._sources.frame_source import FrameSource, Video
@@ -43,9 +46,8 @@ _UNITS = ("not depth", "unstated", "m", "mm")
 _WHOLE_METRES = np.arange(1 << 16, dtype=np.float32)
 _MILLIMETRES = _WHOLE_METRES / np.float32(1000)
 
-_MEMORY = limits.Limit("LAZYCLIP_IMAGE_CACHE_BYTES", 1 << 30, "bytes")
 # Parquet has no way to read less than a row group, so recent ones are kept, still encoded.
-_groups: Lru[NDArray[np.uint8]] = Lru(_MEMORY.default)
+_groups: Lru[NDArray[np.uint8]] = Lru(0)
 
 
 def address_of(path: str, column: str, unit: str, fps: float) -> Address:
@@ -123,7 +125,7 @@ class _RowGroup(Source):
                 self._float_size = (metres.shape[1], metres.shape[2])
                 data, bounds = metres.ravel().view(np.uint8), np.arange(len(bounds))
                 bounds *= metres[0].nbytes
-        _groups.capacity = _MEMORY.value
+        _groups.capacity = IMAGE_CACHE_BYTES.value
         _groups.put(self._key, data, data.nbytes)
         return data, bounds.copy()
 

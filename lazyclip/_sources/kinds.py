@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from lazyclip._io.pool import map_files
+from lazyclip._io.progress import map_files
 from lazyclip._sources import catalog
 from lazyclip._sources.address import DEPTH_FILE, FILE, RECORDING, TABLE_IMAGES, Address
 from lazyclip._sources.depth import open_depth

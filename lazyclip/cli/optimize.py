@@ -32,7 +32,9 @@ from lazyclip._io.journal import Journal
 from lazyclip._io.locate import open_source
 from lazyclip._io.progress import for_each_file, progress
 from lazyclip._io.source import fingerprint
-from lazyclip._runtime import limits
+from lazyclip._runtime.settings import (
+    MAX_FRAME_PIXELS,
+)
 from lazyclip._runtime.threads import default_threads, run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
@@ -195,7 +197,7 @@ def _report(before: list[Video], after: list[Video], errors: list[float], size: 
 
 def run(arguments: argparse.Namespace) -> int:
     settings = Settings(arguments.size, arguments.keyframe_interval, arguments.crf)
-    limits.FRAME_PIXELS.check(math.prod(settings.size or ()), "--size")
+    MAX_FRAME_PIXELS.check(math.prod(settings.size or ()), "--size")
     source = paths.absolute(arguments.source)
     found = targets.expand([source])
     folder, where = _destinations(source, arguments.dest)

@@ -11,7 +11,7 @@ import numpy as np
 from lazyclip._codec.demux import open_container
 from lazyclip._io import files
 from lazyclip._io.locate import open_source
-from lazyclip._runtime.threads import no_fork
+from lazyclip._runtime.process import no_fork
 from lazyclip._sources import catalog
 from lazyclip._sources.depth import Scale, not_codes
 from lazyclip.datasets.metadata import LeRobotMetadata

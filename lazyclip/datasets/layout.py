@@ -12,7 +12,9 @@ from lazyclip._index.index import Ints
 from lazyclip._io import files, paths
 from lazyclip._io.progress import for_each_file
 from lazyclip._reference import rows as _rows
-from lazyclip._runtime import limits
+from lazyclip._runtime.settings import (
+    MAX_FRAMES,
+)
 from lazyclip._sources.address import Address
 from lazyclip.datasets import timeline
 from lazyclip.datasets.metadata import Claims, LeRobotMetadata, chosen, positions_of
@@ -76,7 +78,7 @@ def read_layout(
     cameras = chosen("cameras", cameras, metadata.cameras, metadata.root)
     numbers, lengths = np.array(metadata.episodes), np.array(metadata.episode_lengths)
     selected = _select(metadata, numbers, episodes)
-    limits.FRAMES.check(sum(lengths[selected].tolist()), metadata.root)
+    MAX_FRAMES.check(sum(lengths[selected].tolist()), metadata.root)
     wanted = set(selected.tolist())
 
     clips: dict[str, dict[int, Clip]] = {}

@@ -16,7 +16,9 @@ from lazyclip._index.index import Ints
 from lazyclip._io import files, paths
 from lazyclip._io.locate import exists, list_files, open_source
 from lazyclip._io.progress import for_each_file
-from lazyclip._runtime import limits
+from lazyclip._runtime.settings import (
+    MAX_FRAMES,
+)
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError, VideoNotFoundError
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -106,7 +108,7 @@ class LeRobotMetadata:
                 if known.setdefault(number, text) != text:
                     raise ValueError(f"task_index {number} has two texts")
             count = max(known, default=-1) + 1
-            limits.FRAMES.check(count, path)
+            MAX_FRAMES.check(count, path)
             self._unlisted_tasks = [number for number in range(count) if number not in known]
             return [known.get(number, "") for number in range(count)]
 

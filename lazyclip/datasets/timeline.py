@@ -16,7 +16,9 @@ from lazyclip._index.index import Ints
 from lazyclip._index.mp4 import NeedsFullScan, children, inside, movie_box, rows
 from lazyclip._io.locate import open_source
 from lazyclip._io.source import Source
-from lazyclip._runtime import limits
+from lazyclip._runtime.settings import (
+    MAX_FRAMES,
+)
 from lazyclip._sources import catalog
 from lazyclip._sources.address import Address
 from lazyclip.errors import LazyClipError
@@ -63,7 +65,7 @@ def _timeline(movie: memoryview) -> Timeline | None:
     (track,) = (box for box in tracks if inside(box, b"mdia")[b"hdlr"][8:12] == b"vide")
     tables = inside(track, b"mdia", b"minf", b"stbl")
     samples = int.from_bytes(tables[b"stsz"][8:12])
-    if not 0 < samples <= limits.FRAMES.value:
+    if not 0 < samples <= MAX_FRAMES.value:
         return None
     durations = _per_sample(tables[b"stts"], samples)
     ticks = np.cumsum(durations) - durations

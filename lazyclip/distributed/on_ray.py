@@ -20,7 +20,8 @@ from lazyclip._io.progress import progress
 from lazyclip._reference import build as _build
 from lazyclip._runtime import cache_folder
 from lazyclip._runtime.arguments import whole_number
-from lazyclip._runtime.threads import default_threads
+from lazyclip._runtime.settings import cache_root
+from lazyclip._runtime.threads import using_cores
 from lazyclip.errors import BackendError, UsageError
 
 # Enough for a batch that lands on one dying node after another, and finite for one that kills.
@@ -46,22 +47,20 @@ def _settings() -> dict[str, str]:
     """This process's moves, limits and cache folder. Credentials are each node's own."""
     found = {name: value for name, value in os.environ.items() if name.startswith("LAZYCLIP_")}
     if found.get("LAZYCLIP_CACHE"):
-        found["LAZYCLIP_CACHE"] = str(cache_folder.root().absolute())
+        found["LAZYCLIP_CACHE"] = str(cache_root().absolute())
     return found
 
 
 @contextmanager
 def _acting_for(settings: dict[str, str], cores: float) -> Iterator[None]:
     """Take on the caller's settings, and only the cores that Ray has set aside."""
-    # Threads divide the machine by LOCAL_WORLD_SIZE, as they do among torchrun's ranks.
-    sharers = max(1, default_threads() // max(1, math.ceil(cores)))
-    changes = settings | {"LOCAL_WORLD_SIZE": str(sharers)}
-    before = {name: os.environ[name] for name in changes if name in os.environ}
-    os.environ.update(changes)
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
     try:
-        yield
+        with using_cores(max(1, math.ceil(cores))):
+            yield
     finally:
-        for name in changes:
+        for name in settings:
             os.environ.pop(name, None)
         os.environ.update(before)
 
@@ -180,7 +179,7 @@ def _index(
     with _acting_for(settings, cores):
         if cache_folder.load(witness) is None or not cache_folder.store(witness, b""):
             raise UsageError(
-                f"A Ray worker can't read and write {cache_folder.root()}, so its work would be "
+                f"A Ray worker can't read and write {cache_root()}, so its work would be "
                 "lost. Point LAZYCLIP_CACHE at a folder that every node mounts."
             )
         return [length for _, length in _build.find(names, stream, scan=True)]
@@ -209,7 +208,7 @@ def index_on_ray(
     task = ray.remote(_index).options(**options)
     cores = max(1, int(ray.cluster_resources().get("CPU", 1)))
     step = max(1, min(_FILES_PER_TASK, len(names) // (2 * cores)))
-    folder, witness = cache_folder.root().absolute(), f".{uuid.uuid4().hex}.tmp"
+    folder, witness = cache_root().absolute(), f".{uuid.uuid4().hex}.tmp"
     if not cache_folder.store(witness, b""):
         raise UsageError(f"{folder} is not writable. Point LAZYCLIP_CACHE at a shared folder.")
     settings = _settings() | {"LAZYCLIP_CACHE": str(folder)}

@@ -10,7 +10,9 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 
 from lazyclip._codec.base import Picture
-from lazyclip._runtime import limits
+from lazyclip._runtime.settings import (
+    MAX_FRAME_PIXELS,
+)
 from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS
 from lazyclip.errors import UsageError
 from lazyclip.transforms.entries import TRAJECTORY_KEYS, next_key
@@ -105,7 +107,7 @@ class Steps:
     def _camera(self, key: NestedKey) -> Camera:
         pixels, following = self._data.get(key), self._data.get(next_key(key), None)
         picture, layout = _describe(key, pixels, self._data.batch_size)
-        limits.FRAME_PIXELS.check(picture.height * picture.width, repr(key))
+        MAX_FRAME_PIXELS.check(picture.height * picture.width, repr(key))
         if following is not None:
             described = _describe(next_key(key), following, self._data.batch_size)
             if described != (picture, layout):

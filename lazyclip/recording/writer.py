@@ -16,7 +16,8 @@ from tensordict import NestedKey
 
 from lazyclip._codec.encoder import Coding
 from lazyclip._reference import rows as _rows
-from lazyclip._runtime.threads import no_fork, run_all
+from lazyclip._runtime.process import no_fork
+from lazyclip._runtime.threads import run_all
 from lazyclip._sources.track import Segment, Track, label_of
 from lazyclip.errors import UsageError, VideoAccessError
 from lazyclip.recording import lanes

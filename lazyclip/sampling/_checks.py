@@ -9,15 +9,17 @@ import numpy as np
 
 from lazyclip._index.index import Ints
 from lazyclip._reference.rows import integers
-from lazyclip._runtime import limits
 from lazyclip._runtime.arguments import whole_number
+from lazyclip._runtime.settings import (
+    MAX_FRAMES,
+)
 from lazyclip.errors import FrameIndexError, UsageError
 
 
 def count(name: str, value: Any) -> int:
     """A length of something that is about to be allocated."""
     number = whole_number(name, value)
-    limits.FRAMES.check(number, name)
+    MAX_FRAMES.check(number, name)
     return number
 
 

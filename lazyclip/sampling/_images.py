@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from lazyclip._io import paths
 from lazyclip._io.locate import list_files, open_source
-from lazyclip._runtime import limits
+from lazyclip._runtime.settings import (
+    MAX_FRAME_PIXELS,
+)
 from lazyclip.errors import InvalidVideoError, LazyClipError, UsageError, VideoAccessError
 
 _SUFFIXES = (
@@ -73,7 +75,7 @@ def _opened(path: Any) -> Iterator[Any]:
     with source.open() as file:
         try:
             with Image.open(file) as image:
-                limits.FRAME_PIXELS.check(image.width * image.height, source.name)
+                MAX_FRAME_PIXELS.check(image.width * image.height, source.name)
                 yield image
         except LazyClipError:  # A failed request is an OSError too, but no fault of the image.
             raise

@@ -19,8 +19,11 @@ from lazyclip._index.scan import scan
 from lazyclip._io import paths
 from lazyclip._io.source import InMemory
 from lazyclip._reference.rows import Rows
-from lazyclip._runtime import limits
-from lazyclip._runtime.threads import no_fork, run_all
+from lazyclip._runtime.process import no_fork
+from lazyclip._runtime.settings import (
+    MAX_DECODE_BYTES,
+)
+from lazyclip._runtime.threads import run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
 from lazyclip._sources.kinds import open_all
@@ -65,7 +68,7 @@ class Frames(ABC):
 
     def read(self, indices: Ints, reader: Reader) -> Pixels:
         """Contiguous `(T, H, W, 3)`."""
-        limits.DECODE_BYTES.check(
+        MAX_DECODE_BYTES.check(
             len(indices) * self.frame_bytes(reader),
             f"Loading {len(indices):,} frames of {self.name}",
             "Ask for fewer, with num_frames=. ",
