@@ -26,7 +26,7 @@ def play(video: Video, start: int, stop: int, *, interleaved: bool = False) -> I
             yield planes
             start += 1
     except (NeedsFullScan, DamagedVideoError):
-        if not video.source.remote or len(video.index.checksums):
+        if not video.source.remote or video.index.verified:
             raise
         catalog.scan_in_full(video)
         yield from _frames(catalog.best_known(video), start, stop, interleaved)

@@ -28,7 +28,7 @@ _inspections: weakref.WeakKeyDictionary[Video, Inspection] = weakref.WeakKeyDict
 
 def load(video: Video, read: Read, fetch: Fetch) -> None:
     """Make the read's request. Raises `NeedsFullScan` if its packets call for a full scan."""
-    if len(video.index.checksums):
+    if video.index.verified:
         fetch.preload(read.last)
         return
     inspection = _inspections.get(video)
@@ -56,7 +56,7 @@ class Download:
         self.fetch = Fetch(self.video, self.read)
         self.nbytes = self.fetch.nbytes
         self.runs_left = len(self.read.runs)
-        self.unverified = not len(self.video.index.checksums)
+        self.unverified = not self.video.index.verified
 
 
 class Prefetch:

@@ -15,8 +15,8 @@ from lazyclip._index.index import Index
 from lazyclip._runtime import cache_folder
 
 # Raise this whenever a scan would give another index. Older entries are then ignored.
-_FOLDER = "index-1"
-_PLAIN_FIELDS = ("stream", "container", "rate", "truncated", "reusable")
+_FOLDER = "index-2"
+_PLAIN_FIELDS = ("stream", "container", "rate", "truncated", "verified", "reusable")
 
 Key = tuple[object, ...]
 

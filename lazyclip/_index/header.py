@@ -170,6 +170,7 @@ def _index(
         stream=stream.index,
         container=container.format.name,
         rate=float(rate or 0),
+        verified=False,
     )
     inspection.Inspection(index).check({0: first.data}, [0])
     return index

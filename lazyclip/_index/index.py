@@ -39,7 +39,7 @@ class Index:
     # One value per packet, in decoding order.
     offsets: Ints
     sizes: Ints
-    checksums: Ints  # CRC-32. Empty if the media was never read.
+    checksums: Ints  # CRC-32. Empty unless `verified`.
     flags: Ints
     ranks: Ints  # Place in the decoder's output, hidden frames included. -1 if SILENT.
 
@@ -55,6 +55,7 @@ class Index:
     container: str = ""
     rate: float = 0.0  # Frames per second that the container declares, if any.
     truncated: bool = False
+    verified: bool = True  # False if it is from sample tables alone, and has no checksums.
     reusable: bool = True  # Whether a decoder is as good as new after this stream.
     # Keyed by the packet from which each applies.
     preambles: dict[int, Preamble] = field(default_factory=dict)
@@ -96,7 +97,7 @@ class Index:
         covers only the packets of shown frames, and is not taken for streams that a parser
         has to cut into packets.
         """
-        if not len(self.checksums) or not self.container.startswith(("mov", "matroska", "avi")):
+        if not self.verified or not self.container.startswith(("mov", "matroska", "avi")):
             return bytes(8)
         checksums = self.checksums[self.packets].astype("<u4")
         return hashlib.blake2b(checksums.tobytes(), digest_size=8).digest()

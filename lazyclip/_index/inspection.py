@@ -52,8 +52,8 @@ class Inspection:
         follows = self._in_order and last + 1 < len(self._flags)
         return last + 1 if follows and not self._flags[last + 1] & KEY else last
 
-    def check(self, packets: dict[int, memoryview], starts: Iterable[int]) -> None:
-        """Raise `NeedsFullScan`, or else mark the disposable packets in the index."""
+    def check(self, packets: dict[int, memoryview], starts: Iterable[int]) -> list[int]:
+        """Raise `NeedsFullScan`, or else return the numbers of the disposable packets."""
         inspector = inspector_for(self._codec, True)
         assert inspector is not None
         flags, disposable = self._flags.data, []
@@ -69,5 +69,4 @@ class Inspection:
             for start in starts
         ):
             raise NeedsFullScan
-        for number in disposable:
-            flags[number] |= DISPOSABLE
+        return disposable

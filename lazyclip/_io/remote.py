@@ -121,6 +121,7 @@ class RemoteSource(Source):
     """One look at an object: the first response fixes its version, and any other is an error."""
 
     remote = True
+    gap_bytes = 64 << 10
 
     def __init__(self, url: str) -> None:
         self.name = url
@@ -133,6 +134,9 @@ class RemoteSource(Source):
             if self._tag not in (None, tag_of(stamp)):
                 raise changed(self.name)
             self._stamp, self._tag = stamp, tag_of(stamp)
+
+    def version(self) -> None:
+        return None  # Asking would cost the request that a cache is there to save.
 
     def _request(self, start: int, stop: int) -> Reply:
         reply = _retrying(self.name, lambda store: store.get(self.name, start, stop))

@@ -33,6 +33,16 @@ class Source(ABC):
     remote = False
     """Whether each read is a request, with its latency and its price."""
 
+    path: str | None = None
+    """Of a local file that holds these bytes, which FFmpeg and the native loop can read."""
+
+    gap_bytes = 0
+    """Reading across a gap this small is quicker, and cheaper, than another read."""
+
+    def version(self) -> Stamp | None:
+        """Frames may be served from memory for as long as this stays the same."""
+        return self.stamp()
+
     @abstractmethod
     def stamp(self) -> Stamp: ...
 
@@ -50,6 +60,8 @@ class Source(ABC):
 
 
 class LocalFile(Source):
+    path: str
+
     def __init__(self, path: str, *, name: str | None = None) -> None:
         self.path = path
         self.name = name or path

@@ -96,9 +96,7 @@ def _video(source: Source, index: Index, address: Address, tag: bytes | None) ->
             f"Its first {len(index)} frames are whole, and are used.",
         )
     if source.remote:
-        source = IndexedSource(
-            source.name, address.fingerprint, tag, strict=not len(index.checksums)
-        )
+        source = IndexedSource(source.name, address.fingerprint, tag, strict=not index.verified)
     return Video(source, index, stream=address.stream)
 
 
@@ -179,7 +177,7 @@ def scan_in_full(video: Video) -> None:
             raise remote.changed(video.name)
         address = Address(video.name, video.stream, held.fingerprint, _tag(source, stamp))
         index = index_cache.load(_key(address, stamp))  # Another process may have scanned it.
-        if index is None or not len(index.checksums):
+        if index is None or not index.verified:
             index = scan_copy(source, video.index.stream)
         _store(index, address, stamp)
         before, after = (known.offsets[known.packets] for known in (video.index, index))

@@ -94,4 +94,4 @@ class Video(FrameSource):
 
     def version(self) -> Hashable:
         """Decoded frames may be served from memory for as long as this stays the same."""
-        return self.source.stamp()
+        return self.source.version()

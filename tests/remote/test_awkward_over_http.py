@@ -53,7 +53,7 @@ def test_frames_and_times_equal_the_local_ones(awkward, name):
 
     index = catalog.best_known(catalog.describe(awkward.url(name))[1]).index
     scanned = name in NEED_A_SCAN or not name.lower().endswith(".mp4")
-    assert bool(len(index.checksums)) == scanned
+    assert index.verified == scanned
 
 
 @pytest.mark.parametrize("name", sorted(NEED_A_SCAN))
