@@ -1,6 +1,4 @@
-"""The routes that call FFmpeg directly give the frames that PyAV gives."""
-
-import sys
+"""Colour conversion gives the frames that playback gives."""
 
 import av
 import numpy as np
@@ -10,8 +8,6 @@ from numbered import play
 from tensordict import TensorDict
 
 from lazyclip import DecodeVideoTransform, VideoClipRef
-from lazyclip._codec import direct, libav, swscale
-from lazyclip._sources import catalog
 
 
 def write_noise(path, pix_fmt, size, colorspace=2, color_range=0):
@@ -53,30 +49,3 @@ def test_a_frame_wanted_in_two_dtypes(episodes, dtypes):
 
     for key, dtype in zip("ab", dtypes, strict=True):
         torch.testing.assert_close(batch[key], play(episodes[0]).to(dtype), rtol=0, atol=0)
-
-
-@pytest.mark.skipif(
-    sys.platform != "linux", reason="elsewhere the slower route may be the only one"
-)
-def test_planar_rgb_takes_the_direct_route():
-    assert swscale.converter_for(swscale.Kind("gbrp", 84, 84, 0, 2)) is not None
-
-
-def test_without_the_library_frames_are_the_same(tmp_path, monkeypatch):
-    def unreachable(keep_gil):
-        raise AttributeError("function 'sws_scale' not found")
-
-    monkeypatch.setattr(libav, "library", unreachable)
-    monkeypatch.setattr(libav, "structs_are_known", libav.structs_are_known.__wrapped__)
-    for pix_fmt in ("yuv420p", "rgb24"):
-        path = write_noise(tmp_path / f"{pix_fmt}.mp4", pix_fmt, (22, 80))  # No other test's size.
-        assert torch.equal(VideoClipRef.from_file(path).decode(), play(path))
-
-
-@pytest.mark.parametrize("library", ["libavutil", "libavcodec"])
-def test_the_structs_of_another_major_version_are_not_read(episodes, monkeypatch, library):
-    monkeypatch.setitem(av.library_versions, library, (99, 0, 100))
-    monkeypatch.setattr(libav, "structs_are_known", libav.structs_are_known.__wrapped__)
-
-    assert not direct.takes(catalog.describe(episodes[0])[1].index)
-    assert torch.equal(VideoClipRef.from_file(episodes[0]).decode(), play(episodes[0]))

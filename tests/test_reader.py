@@ -12,13 +12,13 @@ from torch.nn.functional import interpolate
 
 import lazyclip
 from lazyclip import DecodeVideoTransform, UsageError, VideoClipRef
-from lazyclip._codec import decoders, direct, libav, pyav
+from lazyclip._codec import decoders, pyav
 from lazyclip._decode import fetch, plan
 from lazyclip._io.source import LocalFile
 from lazyclip._runtime import threads
 from lazyclip._sources import catalog
 
-USUAL_DECODER = direct.DirectDecoder if libav.structs_are_known() else pyav.PyAVDecoder
+USUAL_DECODER = pyav.PyAVDecoder
 
 
 def spy(monkeypatch, owner, name):
@@ -56,7 +56,7 @@ def test_any_slice_of_a_file_is_one_read(name, monkeypatch):
 
 def test_each_distinct_frame_is_decoded_once(steps, monkeypatch):
     batch = TensorDict(a=steps["frame"][[3, 3, 4, 50]], b=steps["frame"][[4, 5, 50, 3]])
-    converted = spy(monkeypatch, USUAL_DECODER, "fill")
+    converted = spy(monkeypatch, USUAL_DECODER, "planes")
 
     DecodeVideoTransform(in_keys=["a", "b"], offsets=[0, 1])(batch)
 
@@ -124,7 +124,7 @@ def test_dtype_casts_without_scaling(steps, dtype):
 def test_the_frame_cache_is_bounded(steps, monkeypatch, cache_bytes, second_time):
     transform = DecodeVideoTransform(in_keys=["frame"], cache_bytes=cache_bytes)
     transform(steps[30:50])["frame"].zero_()
-    converted = spy(monkeypatch, USUAL_DECODER, "fill")
+    converted = spy(monkeypatch, USUAL_DECODER, "planes")
 
     batch = transform(steps[30:50])
 
@@ -192,7 +192,7 @@ def test_cores_are_shared_among_ranks_and_workers(monkeypatch):
     ],
 )
 def test_limits_refuse_before_decoding(episodes, monkeypatch, variable, value):
-    converted = spy(monkeypatch, USUAL_DECODER, "fill")
+    converted = spy(monkeypatch, USUAL_DECODER, "planes")
     monkeypatch.setenv(variable, value)
     with pytest.raises(UsageError, match=rf"0\.mp4.*{variable}"):
         VideoClipRef.from_file(episodes[0]).decode()

@@ -61,9 +61,6 @@ class Decoder(Protocol):
     def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, Any]]:
         """Start afresh, take all the packets, and yield each raw frame with its rank."""
 
-    def fill(self, frame: Any, row: Any) -> bool:
-        """Convert a raw frame into a `[C, H, W]` array, if that can be done without a copy."""
-
     def planes(self, frame: Any, picture: Picture, interleaved: bool) -> Any:
         """Convert a raw frame to a sequence of `[H, W]` planes, not yet rotated or resized.
 

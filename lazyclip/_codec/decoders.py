@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 import torch
 
-from lazyclip._codec import direct
 from lazyclip._codec.base import Codec, Decoder
 from lazyclip._codec.pyav import PyAVDecoder
 from lazyclip._codec.torchcodec import TorchCodecDecoder, library
@@ -68,14 +67,14 @@ def _take(kind: _Kind) -> Decoder | None:
 def _open(backend: str, device: torch.device, codec: Codec) -> Decoder:
     if backend == "torchcodec":
         return TorchCodecDecoder(codec, device)
-    return direct.DirectDecoder(codec) if backend == "direct" else PyAVDecoder(codec)
+    return PyAVDecoder(codec)
 
 
 @contextmanager
 def borrow(index: Index, backend: str, device: torch.device = CPU) -> Iterator[Decoder]:
     """A decoder for the caller alone. It is not reused after an exception."""
     if backend == "auto":
-        backend = "direct" if direct.takes(index) else "pyav"
+        backend = "pyav"
     kind = (backend, device, index.codec)
     decoder = (_take(kind) if index.reusable else None) or _open(*kind)
     yield decoder

@@ -46,10 +46,7 @@ def _wanted(
             raise CodecError("its pictures come out in another order than their timestamps")
         latest = rank
         if rank in pending:
-            planes = rows.get(pending[rank])
-            if planes is None or not decoder.fill(frame, planes):
-                planes = decoder.planes(frame, index.picture, interleaved)
-            yield pending.pop(rank), planes
+            yield pending.pop(rank), decoder.planes(frame, index.picture, interleaved)
     if pending:
         raise CodecError("the codec gave no picture")
 

@@ -20,8 +20,8 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
 from lazyclip._codec import geometry
 from lazyclip._codec.base import Picture
+from lazyclip._codec.colour import Colours
 from lazyclip._codec.demux import open_container
-from lazyclip._codec.pyav import Colours
 from lazyclip._io.progress import progress
 from lazyclip._reference import sheet
 from lazyclip._runtime.threads import default_threads
