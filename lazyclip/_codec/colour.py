@@ -10,6 +10,7 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
+from lazyclip._codec import compat
 from lazyclip._codec.base import Picture, UnknownColours
 
 # What FFmpeg's command line and torchcodec upsample chroma with.
@@ -59,8 +60,7 @@ def _planar_shortcut_is_exact(name: str, width: int, height: int) -> bool:
         return False
     frame = noise_frame(width, min(height, 16), name)
     planar, packed = (
-        VideoReformatter().reformat(frame, format=target, interpolation=BICUBIC, threads=1)
-        for target in ("gbrp", "rgb24")
+        compat.reformat(VideoReformatter(), frame, target, BICUBIC) for target in ("gbrp", "rgb24")
     )
     return np.array_equal(planar.to_ndarray(), packed.to_ndarray())
 
@@ -73,7 +73,7 @@ class Colours:
 
     def _convert(self, frame: av.VideoFrame, name: str) -> av.VideoFrame:
         try:
-            return self._reformatter.reformat(frame, format=name, interpolation=BICUBIC, threads=1)
+            return compat.reformat(self._reformatter, frame, name, BICUBIC)
         except av.FFmpegError as error:
             raise UnknownColours(
                 f"{frame.format.name}, colour matrix {frame.colorspace}"

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import av
 from av.container import InputContainer
 
+from lazyclip._codec import compat
 from lazyclip._io.source import LocalFile, Source
 
 
@@ -22,6 +23,6 @@ def open_container(
         path = source.path if isinstance(source, LocalFile) else None
         target = f"file:{path}" if path and "%" not in path else file
         with av.open(
-            target, "r", container, container_options=options, metadata_errors="ignore"
+            target, "r", container, container_options=options, **compat.IGNORE_BAD_TAGS
         ) as opened:
             yield opened

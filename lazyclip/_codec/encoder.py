@@ -12,6 +12,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, Picture
 from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import BackendError, UsageError
@@ -134,7 +135,7 @@ class Encoder:
             frame = av.VideoFrame.from_ndarray(packed, format="rgb24")
             if target == "rgb24":
                 return frame
-            return self._reformatter.reformat(frame, format=target, threads=1)
+            return compat.reformat(self._reformatter, frame, target)
         # Gray goes into the first plane as it is, beside neutral chroma if the codec needs any.
         frame = av.VideoFrame(self._picture.width, self._picture.height, target)
         luma, *chroma = frame.planes

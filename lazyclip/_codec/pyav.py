@@ -7,8 +7,8 @@ from itertools import chain
 from typing import Any, cast
 
 import av
-from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
+from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, CodecError, Packet
 from lazyclip._codec.colour import Colours
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
@@ -36,7 +36,7 @@ def open_context(codec: Codec) -> av.VideoCodecContext:
     context.extradata = codec.extradata or None
     context.bits_per_coded_sample = codec.bits_per_sample
     context.color_range, context.colorspace = codec.color_range, codec.color_space
-    context.reorder_depth = codec.reorder_depth
+    compat.set_reorder_depth(context, codec.reorder_depth)
     context.options = safety_options(codec)
     return context
 
@@ -50,9 +50,7 @@ def to_av_packet(packet: Packet) -> av.Packet:
         made.update(preamble.headers + data)
         for name in ("palette", "new_extradata"):
             if value := getattr(preamble, name):
-                side = PacketSideData(packet_sidedata_type_from_literal(name), len(value))  # type: ignore[call-arg,arg-type]
-                side.update(value)
-                made.set_sidedata(side, move=True)
+                compat.set_side_data(made, name, value)
     if rank >= 0:
         made.pts = rank
     if key:

@@ -15,6 +15,7 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
+from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, CodecError
 from lazyclip._codec.demux import open_container
 from lazyclip._index import inspection, mp4, order, streams, trial
@@ -85,7 +86,7 @@ def _table(source: RemoteSource, movie: memoryview, stream: VideoStream) -> Tabl
     samples = mp4.samples(movie, stream.index, MAX_FRAMES.value)
     rows = [
         (entry.pos, entry.size, entry.timestamp, entry.is_keyframe, entry.is_discard)
-        for entry in stream.index_entries
+        for entry in compat.index_entries(stream)
     ]
     offsets, sizes, dts, keys, hidden = np.array(rows, np.int64).reshape(-1, 5).T.copy()
     first = int(np.flatnonzero(samples.offsets == offsets[0])[0])

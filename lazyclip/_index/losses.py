@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 from av.video.stream import VideoStream
 
+from lazyclip._codec import compat
 from lazyclip._codec.base import CodecError
 from lazyclip._index import containers
 from lazyclip._index.index import DAMAGED, KEY, Ints
@@ -57,7 +58,7 @@ def _near_jumps(table: Table) -> list[int]:
 
 def _missing_from_avi(stream: VideoStream, table: Table) -> list[int]:
     """Compare with the AVI's own list of chunks, and take the true times from it."""
-    listed = {entry.pos + 8: entry.timestamp for entry in stream.index_entries}
+    listed = {entry.pos + 8: entry.timestamp for entry in compat.index_entries(stream)}
     offsets = table.offsets.tolist()
     lost = sorted(offset for offset in listed.keys() - set(offsets) if offset < offsets[-1])
     if lost and not listed.keys() >= set(offsets):

@@ -11,6 +11,7 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
+from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, CodecError
 from lazyclip._codec.demux import open_container
 from lazyclip._index import containers, losses, order, streams, trial
@@ -119,7 +120,7 @@ def _trim(
     name = container.format.name
     partial = bool(table.flags[-1] & DAMAGED) and table.offsets[-1] + table.sizes[-1] >= size
     if name.startswith("mov"):
-        listed = stream.index_entries
+        listed = compat.index_entries(stream)
         beyond = len(listed) > 0 and listed[-1].pos + listed[-1].size > size
         cut = beyond or containers.mp4_is_cut(source, size)
     elif name.startswith("matroska"):

@@ -12,6 +12,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, Packet, Picture
 from lazyclip._codec.pyav import to_av_packet
 from lazyclip._io.source import Source
@@ -64,14 +65,14 @@ def codec_of(stream: VideoStream) -> Codec:
         context.bits_per_coded_sample,
         int(context.color_range),
         int(context.colorspace),
-        context.reorder_depth,
+        compat.reorder_depth(context),
     )
 
 
 def may_split_fields(stream: VideoStream) -> bool:
     """Interlaced H.264 may give each field a packet of its own."""
     context = stream.codec_context
-    return context.name == "h264" and context.field_order not in _PROGRESSIVE
+    return context.name == "h264" and compat.field_order(context) not in _PROGRESSIVE
 
 
 def _display_matrix(stream: VideoStream, packets: Iterable[Packet]) -> np.ndarray | None:

@@ -14,6 +14,7 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
+from lazyclip._codec import compat
 from lazyclip._codec.base import Preamble
 from lazyclip._codec.demux import open_container
 from lazyclip._index.bitstream import Inspector
@@ -66,7 +67,7 @@ def _from_first_keyframe(
                 # The parser unflags a damaged keyframe. Skipping its group would renumber the rest.
                 packet.is_keyframe = any(
                     entry.is_keyframe and entry.timestamp in (packet.dts, packet.pts)
-                    for entry in packet.stream.index_entries[:1]
+                    for entry in compat.index_entries(packet.stream)[:1]
                 )
             started = started or packet.is_keyframe
             if started and packet.size:
@@ -111,7 +112,7 @@ def read_table(
                         state = state._replace(headers=inspector.headers)
                     flags |= inspector.flags(data, key)
                 for name in side_names:
-                    if packet.has_sidedata(name):
+                    if compat.HAS_SIDE_DATA and packet.has_sidedata(name):
                         state = state._replace(**{name: bytes(packet.get_sidedata(name))})
                 if state != preamble:
                     preamble = preambles[number] = state

@@ -9,7 +9,9 @@ from itertools import chain, islice
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 
+from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, CodecError
 from lazyclip._codec.pyav import PyAVDecoder, open_context, to_av_packet
 from lazyclip._index.index import (
@@ -45,7 +47,7 @@ def _checksum(frame: av.VideoFrame) -> int:
     try:
         pixels = frame.to_ndarray()
     except (ValueError, AssertionError):
-        pixels = frame.to_ndarray(format="rgb48le", threads=1)
+        pixels = compat.reformat(VideoReformatter(), frame, "rgb48le").to_ndarray()
     checksum = 0
     for part in pixels if isinstance(pixels, tuple) else (pixels,):  # With a palette, two parts.
         checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)

@@ -1,0 +1,69 @@
+"""What differs between the versions of PyAV, from 15 to 19."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import av
+from av.video.reformatter import VideoReformatter
+from av.video.stream import VideoStream
+
+from lazyclip._codec.base import UnknownColours
+
+VERSION = tuple(int(part) for part in av.__version__.split(".")[:2])
+HAS_SIDE_DATA = VERSION >= (16, 0)
+# For `av.open`. From 19 on, a tag that is not UTF-8 is no error.
+IGNORE_BAD_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if VERSION < (19, 0) else {}
+
+# Of FFmpeg's AVColorSpace and AVColorRange.
+_BT470BG, _SMPTE170M, _FULL_RANGE = 5, 6, 2
+_CONVERTIBLE = (0, 1, 2, 4, 5, 6, 7, 9)
+
+
+def reformat(
+    reformatter: VideoReformatter, frame: av.VideoFrame, name: str, interpolation: Any = None
+) -> av.VideoFrame:
+    """Convert to pixel format `name` on this thread, by the frame's colour matrix and range."""
+    if VERSION >= (17, 0):
+        return reformatter.reformat(frame, format=name, interpolation=interpolation, threads=1)
+    source = frame.format
+    if source.is_rgb:
+        return reformatter.reformat(frame, format=name, interpolation=interpolation)
+    if frame.colorspace not in _CONVERTIBLE:
+        raise UnknownColours(f"{source.name}, colour matrix {frame.colorspace}")
+    # These versions heed the tags only if the target's differ, and take 5 for "as last time".
+    full = source.name.startswith(("yuvj", "gray", "ya"))
+    return reformatter.reformat(
+        frame,
+        format=name,
+        interpolation=interpolation,
+        src_colorspace=_SMPTE170M if frame.colorspace == _BT470BG else frame.colorspace,
+        dst_colorspace=_BT470BG,
+        src_color_range=_FULL_RANGE if full else frame.color_range,
+    )
+
+
+def set_side_data(packet: av.Packet, name: Any, value: bytes) -> None:
+    kind = av.packet.packet_sidedata_type_from_literal(name)
+    side = av.packet.PacketSideData(kind, len(value))  # type: ignore[call-arg,arg-type]
+    side.update(value)
+    packet.set_sidedata(side, move=True)
+
+
+def set_reorder_depth(context: av.VideoCodecContext, depth: int) -> None:
+    if VERSION >= (17, 0):
+        context.reorder_depth = depth
+
+
+def reorder_depth(context: av.VideoCodecContext) -> int:
+    return context.reorder_depth if VERSION >= (17, 0) else int(context.has_b_frames)
+
+
+def field_order(context: av.VideoCodecContext) -> int | None:
+    """None if this version does not tell."""
+    return getattr(context, "field_order", None)
+
+
+def index_entries(stream: VideoStream) -> Any:
+    """The demuxer's table of packets. Empty if this version does not tell."""
+    return getattr(stream, "index_entries", [])
