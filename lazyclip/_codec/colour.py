@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from lazyclip._codec import compat
 from lazyclip._codec.base import Picture, UnknownColours
+from lazyclip._codec.shortage import raise_if_short
 
 # What FFmpeg's command line and torchcodec upsample chroma with.
 BICUBIC = Interpolation.BICUBIC
@@ -75,6 +76,7 @@ class Colours:
         try:
             return compat.reformat(self._reformatter, frame, name, BICUBIC)
         except av.FFmpegError as error:
+            raise_if_short(error, frame.width, frame.height)
             raise UnknownColours(
                 f"{frame.format.name}, colour matrix {frame.colorspace}"
             ) from error

@@ -26,20 +26,19 @@ def reformat(
     """Convert to pixel format `name` on this thread, by the frame's colour matrix and range."""
     if VERSION >= (17, 0):
         return reformatter.reformat(frame, format=name, interpolation=interpolation, threads=1)
-    source = frame.format
-    if source.is_rgb:
-        return reformatter.reformat(frame, format=name, interpolation=interpolation)
-    if frame.colorspace not in _CONVERTIBLE:
-        raise UnknownColours(f"{source.name}, colour matrix {frame.colorspace}")
+    source = frame.format.name
+    yuv = len(frame.format.components) > 2 and not frame.format.is_rgb
+    matrix = frame.colorspace if yuv else _BT470BG
+    if matrix not in _CONVERTIBLE or source.startswith("xyz"):
+        raise UnknownColours(f"{source}, colour matrix {matrix}")
     # These versions heed the tags only if the target's differ, and take 5 for "as last time".
-    full = source.name.startswith(("yuvj", "gray", "ya"))
     return reformatter.reformat(
         frame,
         format=name,
         interpolation=interpolation,
-        src_colorspace=_SMPTE170M if frame.colorspace == _BT470BG else frame.colorspace,
+        src_colorspace=_SMPTE170M if matrix == _BT470BG else matrix,
         dst_colorspace=_BT470BG,
-        src_color_range=_FULL_RANGE if full else frame.color_range,
+        src_color_range=frame.color_range if yuv and "yuvj" not in source else _FULL_RANGE,
     )
 
 
@@ -48,11 +47,6 @@ def set_side_data(packet: av.Packet, name: Any, value: bytes) -> None:
     side = av.packet.PacketSideData(kind, len(value))  # type: ignore[call-arg,arg-type]
     side.update(value)
     packet.set_sidedata(side, move=True)
-
-
-def set_reorder_depth(context: av.VideoCodecContext, depth: int) -> None:
-    if VERSION >= (17, 0):
-        context.reorder_depth = depth
 
 
 def reorder_depth(context: av.VideoCodecContext) -> int:

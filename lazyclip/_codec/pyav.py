@@ -11,6 +11,7 @@ import av
 from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, CodecError, Packet
 from lazyclip._codec.colour import Colours
+from lazyclip._codec.shortage import raise_if_short
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 
 
@@ -36,12 +37,12 @@ def open_context(codec: Codec) -> av.VideoCodecContext:
     context.extradata = codec.extradata or None
     context.bits_per_coded_sample = codec.bits_per_sample
     context.color_range, context.colorspace = codec.color_range, codec.color_space
-    compat.set_reorder_depth(context, codec.reorder_depth)
-    context.options = safety_options(codec)
+    context.options = safety_options(codec) | {"has_b_frames": str(codec.reorder_depth)}
     return context
 
 
 def to_av_packet(packet: Packet) -> av.Packet:
+    """Under PyAV 15 it has no side data. `PyAVDecoder.feed` makes up for that."""
     data, rank, key, preamble = packet
     if preamble is None:
         made = av.Packet(data)  # type: ignore[arg-type]
@@ -49,7 +50,7 @@ def to_av_packet(packet: Packet) -> av.Packet:
         made = av.Packet(len(preamble.headers) + len(data))
         made.update(preamble.headers + data)
         for name in ("palette", "new_extradata"):
-            if value := getattr(preamble, name):
+            if compat.HAS_SIDE_DATA and (value := getattr(preamble, name)):
                 compat.set_side_data(made, name, value)
     if rank >= 0:
         made.pts = rank
@@ -63,17 +64,35 @@ class PyAVDecoder(Colours):
 
     def __init__(self, codec: Codec) -> None:
         super().__init__()
-        self._context = open_context(codec)
+        self._codec, self._context, self._palette = codec, open_context(codec), b""
+
+    def feed(self, packet: Packet | None) -> list[av.VideoFrame]:
+        """The frames that this packet lets out, concealed ones too. None ends the stream."""
+        frames = []
+        try:
+            if packet and packet[3] and not compat.HAS_SIDE_DATA:
+                self._palette = packet[3].palette or self._palette
+                if packet[3].new_extradata not in (b"", self._codec.extradata):
+                    # It comes with a keyframe, where another decoder can take over.
+                    frames = self._context.decode(None) if self._context.is_open else []
+                    self._codec = self._codec._replace(extradata=packet[3].new_extradata)
+                    self._context = open_context(self._codec)
+            frames += self._context.decode(packet and to_av_packet(packet))
+        except av.FFmpegError as error:
+            raise_if_short(error, self._codec.width, self._codec.height)
+            raise CodecError(f"the codec reports: {error.strerror}") from error
+        for frame in frames:
+            if frame.is_corrupt:
+                raise_if_short(None, frame.width, frame.height)
+            if self._palette and frame.format.name == "pal8":
+                frame.planes[1].update(self._palette)
+        return frames
 
     def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, av.VideoFrame]]:
-        context = self._context
-        try:
-            if context.is_open:
-                context.flush_buffers()
-            for packet in chain(packets, [None]):
-                for frame in context.decode(packet and to_av_packet(packet)):
-                    if frame.is_corrupt:
-                        raise CodecError("the codec had to conceal part of a picture")
-                    yield frame.pts, frame
-        except av.FFmpegError as error:
-            raise CodecError(f"the codec reports: {error.strerror}") from error
+        if self._context.is_open:
+            self._context.flush_buffers()
+        for packet in chain(packets, [None]):
+            for frame in self.feed(packet):
+                if frame.is_corrupt:
+                    raise CodecError("the codec had to conceal part of a picture")
+                yield frame.pts, frame

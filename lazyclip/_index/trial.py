@@ -13,7 +13,7 @@ from av.video.reformatter import VideoReformatter
 
 from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, CodecError
-from lazyclip._codec.pyav import PyAVDecoder, open_context, to_av_packet
+from lazyclip._codec.pyav import PyAVDecoder
 from lazyclip._index.index import (
     DISPOSABLE,
     KEY,
@@ -32,14 +32,14 @@ _GROUPS_TRIED = 3
 
 def play(codec: Codec, packets: Iterable[Numbered]) -> Iterator[tuple[int, av.VideoFrame | None]]:
     """Decode as a player does, past errors. A packet that fails comes with no frame."""
-    context = open_context(codec)
+    decoder = PyAVDecoder(codec)
     number = 0
     for packet in chain(packets, [None]):
         number = packet.number if packet else number
         try:
-            for frame in context.decode(packet and to_av_packet(packet)):
+            for frame in decoder.feed(packet):
                 yield number if frame.pts is None else frame.pts, frame
-        except av.FFmpegError:
+        except CodecError:
             yield number, None
 
 
