@@ -13,9 +13,7 @@ from lazyclip._io import paths
 from lazyclip._io.progress import for_each_file
 from lazyclip._reference import rows as _rows
 from lazyclip._reference.record import Defaults
-from lazyclip._runtime.settings import (
-    MAX_FRAMES,
-)
+from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip._sources import catalog
 from lazyclip._sources.address import Address
 from lazyclip._sources.frame_source import resolve_frames

@@ -11,8 +11,8 @@ from lazyclip._runtime.process import per_process
 if sys.platform != "win32":
     import fcntl
 
-HOLDS = "holds"
-_FILE = os.path.join(HOLDS, "present")
+LEASES = "holds"  # The subfolder's name is a stored format.
+_FILE = os.path.join(LEASES, "present")
 
 
 def _lock(descriptor: int) -> None:

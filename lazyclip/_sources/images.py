@@ -27,9 +27,7 @@ from lazyclip._io.locate import open_source
 from lazyclip._io.source import InMemory, Source, Stamp, fingerprint
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import no_fork
-from lazyclip._runtime.settings import (
-    IMAGE_CACHE_BYTES,
-)
+from lazyclip._runtime.settings import IMAGE_CACHE_BYTES
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.address import TABLE_IMAGES, Address

@@ -41,7 +41,7 @@ from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
 from lazyclip.cli.reencode import Settings, reencode
 from lazyclip.cli.units import size_text
-from lazyclip.datasets.layout import Layout, read_layout
+from lazyclip.datasets.lerobot.layout import Layout, read_layout
 from lazyclip.errors import LazyClipError, LazyClipWarning, UsageError
 
 _SECONDS_TIMED = 0.5

@@ -20,8 +20,8 @@ from lazyclip._reference.display import frame_ranges
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
-from lazyclip.datasets.layout import read_layout
 from lazyclip.datasets.lerobot import load_lerobot
+from lazyclip.datasets.lerobot.layout import read_layout
 from lazyclip.errors import DamagedVideoError, LazyClipError, VideoChangedError
 from lazyclip.ref import VideoClipRef
 

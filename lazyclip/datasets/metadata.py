@@ -16,9 +16,7 @@ from lazyclip._index.index import Ints
 from lazyclip._io import files, paths
 from lazyclip._io.locate import exists, list_files, open_source
 from lazyclip._io.progress import for_each_file
-from lazyclip._runtime.settings import (
-    MAX_FRAMES,
-)
+from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError, VideoNotFoundError
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")

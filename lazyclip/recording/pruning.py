@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from lazyclip._sources import folder_lock, segment_index
 from lazyclip._sources.track import INDEX, VIDEO, WRITER_DIGITS, Listed, Segment, list_segments
 from lazyclip.errors import VideoAccessError
-from lazyclip.recording import census, holds
+from lazyclip.recording import buffer_usage, leases
 
 if TYPE_CHECKING:
     from lazyclip.recording.session import Session
@@ -49,8 +49,10 @@ class Pruner:
         self._lock = threading.Lock()
 
     def needed(self, session: Session) -> set[Segment]:
-        reach = session.settings.reach
-        return set().union(*(census.needed_by(buffer, reach) for buffer in list(self.buffers)))
+        reach = session.options.reach
+        return set().union(
+            *(buffer_usage.needed_by(buffer, reach) for buffer in list(self.buffers))
+        )
 
     def rows_replaced(self) -> None:
         self.unneeded, self._surveyed_at = frozenset(), None
@@ -63,7 +65,7 @@ class Pruner:
         try:
             written = sum(buffer.write_count for buffer in buffers)
             # A survey reads every row, so larger buffers have them less often.
-            period = max(session.settings.segment_frames, sum(map(len, buffers)) // 16)
+            period = max(session.options.segment_frames, sum(map(len, buffers)) // 16)
             if self._surveyed_at is None or abs(written - self._surveyed_at) >= period:
                 self._survey(session)
                 self._surveyed_at = written
@@ -81,44 +83,44 @@ class Pruner:
 
     def _survey(self, session: Session) -> None:
         session.check_buffers(self.buffers)
-        folder = session.settings.folder
+        folder = session.options.folder
         session.writer.rows_stored()
         if self.keep_checkpoints is not None:
             # A run that is still going elsewhere decides on its own checkpoints.
-            going = {lease.run for lease in holds.leases(folder).values() if lease.in_buffer}
+            going = {lease.run for lease in leases.in_force(folder).values() if lease.in_buffer}
             runs = session.runs - going | {session.holder.run}
-            holds.release_checkpoints(folder, runs, self.keep_checkpoints)
+            leases.release_checkpoints(folder, runs, self.keep_checkpoints)
         while True:
             listed = list_segments(folder)
-            mine, others = session.holder.lease, holds.leases(folder)
+            mine, others = session.holder.lease, leases.in_force(folder)
             delivered = dict(session.delivered)
             needed = self.needed(session)
             if not session.writer.close_unused({segment.track for segment in needed}):
                 break
         others.pop(session.holder.id, None)
         self._seen = (self._seen | needed) & listed.keys()
-        claim = _Claim(session, others, self._seen, delivered, holds.lent(folder), self._shared())
+        claim = _Claim(session, others, self._seen, delivered, leases.lent(folder), self._shared())
         in_use = [mine._replace(segments=frozenset()), *others.values()]
-        spare = {s for s in listed.keys() - needed if not any(lease.holds(s) for lease in in_use)}
+        spare = {s for s in listed.keys() - needed if not any(lease.covers(s) for lease in in_use)}
         self.unneeded = frozenset(spare)
-        free = {s for s in spare - holds.checkpointed(folder) if claim.covers(s, listed[s])}
+        free = {s for s in spare - leases.checkpointed(folder) if claim.covers(s, listed[s])}
         for condemned in self._waiting:
             condemned.paths = {s: path for s, path in condemned.paths.items() if s in free}
             free -= condemned.paths.keys()
         if free:
             paths = {segment: listed[segment].path for segment in free}
-            self._waiting.append(_Condemned(paths, census.samples_under_way()))
+            self._waiting.append(_Condemned(paths, buffer_usage.samples_under_way()))
         session.keep_only(frozenset(s for s in needed if s in listed and listed[s].run != mine.run))
 
     def _shared(self) -> bool:
-        return all(map(census.is_shared, self.buffers))
+        return all(map(buffer_usage.is_shared, self.buffers))
 
     def _sweep(self, session: Session) -> int:
         """Delete what has waited long enough, and return the bytes that this freed."""
-        folder, grace = session.settings.folder, self.grace_seconds
+        folder, grace = session.options.folder, self.grace_seconds
         if grace is None:
             grace = 0.0 if session.decodes and folder_lock.alone(folder) else DEFAULT_GRACE_SECONDS
-        under_way, now = census.samples_under_way(), time.monotonic()
+        under_way, now = buffer_usage.samples_under_way(), time.monotonic()
         for condemned in self._waiting:
             condemned.samples = [call for call in condemned.samples if call in under_way]
         due = [c for c in self._waiting if not c.samples and now - c.since >= grace]
@@ -127,12 +129,12 @@ class Pruner:
         self._waiting = [c for c in self._waiting if c not in due]
         paths = {segment: path for c in due for segment, path in c.paths.items()}
         # Rows may have come back since the survey, from a checkpoint or from the caller's hands.
-        leases = holds.leases(folder) | {session.holder.id: session.holder.lease}
-        kept = self.needed(session) | holds.checkpointed(folder)
+        standing = leases.in_force(folder) | {session.holder.id: session.holder.lease}
+        kept = self.needed(session) | leases.checkpointed(folder)
         return sum(
             _delete(path)
             for segment, path in paths.items()
-            if segment not in kept and not any(lease.holds(segment) for lease in leases.values())
+            if segment not in kept and not any(lease.covers(segment) for lease in standing.values())
         )
 
 
@@ -141,7 +143,7 @@ class _Claim:
     """Which segments are this buffer's to delete. Others' rows can't be seen from here."""
 
     session: Session
-    others: dict[str, holds.Lease]
+    others: dict[str, leases.Lease]
     seen: set[Segment]
     delivered: dict[str, int]
     lent: set[str]

@@ -13,19 +13,17 @@ from typing import Any
 
 from lazyclip._sources.track import FAMILY_DIGITS, Segment, list_segments
 from lazyclip.errors import UsageError, VideoAccessError
-from lazyclip.recording import census, holds
+from lazyclip.recording import buffer_usage, leases
 from lazyclip.recording.pruning import Pruner
 from lazyclip.recording.steps import Steps
-from lazyclip.recording.writer import Settings, Writer, Written
+from lazyclip.recording.writer import Options, Writer, Written
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 class Session:
-    def __init__(
-        self, settings: Settings, run: str, inherited: Iterable[str], decodes: bool
-    ) -> None:
-        self.settings, self.decodes = settings, decodes
+    def __init__(self, options: Options, run: str, inherited: Iterable[str], decodes: bool) -> None:
+        self.options, self.decodes = options, decodes
         self.runs = {run, *inherited}
         self.containers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._begin(run)
@@ -33,9 +31,9 @@ class Session:
         _sessions.add(self)
 
     def _begin(self, run: str) -> None:
-        self.holder = holds.Holder(self.settings.folder, run)
+        self.holder = leases.LeaseHolder(self.options.folder, run)
         self.holder.lease = self.holder.lease._replace(in_buffer=bool(self.containers))
-        self.writer = Writer(self.settings, self.holder)
+        self.writer = Writer(self.options, self.holder)
         self.pruner = Pruner()
         # Per track of a copy that sends its rows here: the segment that they have reached.
         self.delivered: dict[str, int] = {}
@@ -56,7 +54,7 @@ class Session:
         known = {id(part) for buffer in buffers for part in buffer.transform.modules()}
         if any(id(container) not in known for container in self.containers):
             raise UsageError(
-                f"The recorder for {self.settings.folder} is also in a buffer or a Compose that "
+                f"The recorder for {self.options.folder} is also in a buffer or a Compose that "
                 "prune_with() was not given, whose rows pruning would lose. Call prune_with() on "
                 "each of its buffers, or give each buffer its own recorder."
             )
@@ -75,15 +73,15 @@ class Session:
     @contextlib.contextmanager
     def receiving(self, references: Any) -> Iterator[None]:
         """Take note of references that were recorded elsewhere, on their way to the storage."""
-        run, arrived = self.holder.run, census.segments_of(references, self.settings.reach)
+        run, arrived = self.holder.run, buffer_usage.segments_of(references, self.options.reach)
         reached: dict[str, int] = {}
         for segment, track in arrived.items():
-            if track.run == run or track.folder != self.settings.folder:
+            if track.run == run or track.folder != self.options.folder:
                 continue
             if track.run[:FAMILY_DIGITS] == run[:FAMILY_DIGITS]:
                 reached[track.id] = min(segment.number, reached.get(track.id, segment.number))
             elif track.run not in self.runs | self._lent:
-                holds.mark_lent(self.settings.folder, track.run)
+                leases.mark_lent(self.options.folder, track.run)
                 self._lent.add(track.run)
         with self.writer.rows_under_way(arrived):
             yield
@@ -102,18 +100,18 @@ class Session:
 
         That includes segments not yet begun: the window of a row in an open episode will see them.
         """
-        settings, unneeded = self.settings, self.pruner.unneeded
-        ahead = range(math.ceil(settings.reach / settings.segment_frames) + 1)
-        present = list_segments(settings.folder).keys() - unneeded
+        options, unneeded = self.options, self.pruner.unneeded
+        ahead = range(math.ceil(options.reach / options.segment_frames) + 1)
+        present = list_segments(options.folder).keys() - unneeded
         return frozenset(Segment(t, n + step) for t, n in present for step in ahead) - unneeded
 
     def checkpoint(self) -> dict[str, Any]:
         segments = self._in_use()
         if self.pruner.unneeded:
             segments |= self.pruner.needed(self) & self.pruner.unneeded
-        folder = self.settings.folder
+        folder = self.options.folder
         try:
-            holds.add_checkpoint(folder, self.holder.run, segments)
+            leases.add_checkpoint(folder, self.holder.run, segments)
         except OSError as error:
             if error.errno != errno.EROFS and os.access(folder, os.W_OK):
                 raise VideoAccessError(
@@ -127,14 +125,14 @@ class Session:
         self.keep(Segment(*pair) for pair in state["segments"])
         self.pruner.rows_replaced()
 
-    def snapshot(self) -> holds.Holder | None:
+    def snapshot(self) -> leases.LeaseHolder | None:
         """A lease for a forked process, whose copy of a private storage will not change."""
         buffers = list(self.pruner.buffers)
-        if not self.containers or (buffers and all(map(census.is_shared, buffers))):
+        if not self.containers or (buffers and all(map(buffer_usage.is_shared, buffers))):
             return None
         if not (segments := self._in_use()):
             return None
-        holder = holds.Holder(self.settings.folder, self.holder.run)
+        holder = leases.LeaseHolder(self.options.folder, self.holder.run)
         holder.update(segments=segments)
         return holder
 
@@ -146,7 +144,7 @@ class Session:
         self._begin(self.holder.run)
 
 
-_snapshots: list[holds.Holder | None] = []
+_snapshots: list[leases.LeaseHolder | None] = []
 _inherited: list[object] = []
 
 

@@ -10,9 +10,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 
 from lazyclip._codec.base import Picture
-from lazyclip._runtime.settings import (
-    MAX_FRAME_PIXELS,
-)
+from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS
 from lazyclip.errors import UsageError
 from lazyclip.transforms.entries import TRAJECTORY_KEYS, next_key

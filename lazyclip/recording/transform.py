@@ -26,10 +26,10 @@ from lazyclip._runtime.arguments import whole_number
 from lazyclip._sources.address import RECORDING
 from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
 from lazyclip.errors import BackendError, LazyClipWarning, UsageError
-from lazyclip.recording import holds
+from lazyclip.recording import leases
 from lazyclip.recording.session import Session
 from lazyclip.recording.steps import Steps
-from lazyclip.recording.writer import Settings
+from lazyclip.recording.writer import Options
 from lazyclip.ref import from_fields, holds_references, output_device
 from lazyclip.transforms.entries import (
     key_list,
@@ -106,7 +106,7 @@ class RecordVideoTransform(Transform):
         )
         self._reader = Reader(**self._reading)
         farthest = max((int(np.abs(o).max()) for o in self._offsets if o is not None), default=0)
-        self._settings = Settings(
+        self._settings = Options(
             _local_folder(directory),
             Coding(codec, crf, keyframe_interval, fps),
             whole_number("segment_frames", segment_frames, 1, 2**31 - 1),
@@ -115,7 +115,7 @@ class RecordVideoTransform(Transform):
             reach=max(farthest, _LEAST_REACH) + 1,
         )
         self._warned: set[str] = set()
-        self._session = Session(self._settings, holds.new_run(), (), self._decodes)
+        self._session = Session(self._settings, leases.new_run(), (), self._decodes)
 
     def prune_with(
         self,
@@ -280,7 +280,7 @@ class RecordVideoTransform(Transform):
 
     def clone(self) -> Self:
         twin = super().clone()
-        run = holds.new_run(self._session.holder.run)
+        run = leases.new_run(self._session.holder.run)
         twin._session = Session(self._settings, run, (), self._decodes)
         return twin
 
@@ -302,11 +302,11 @@ class RecordVideoTransform(Transform):
         fields = state["_settings"]
         super().__setstate__(state)
         folder = next(filter(os.path.isdir, paths.candidates(fields["folder"])), fields["folder"])
-        self._settings = Settings(
+        self._settings = Options(
             **fields | {"folder": folder, "coding": Coding(**fields["coding"])}
         )
         self._reader = Reader(**self._reading)
-        run = run if saved is None else holds.new_run(run)
+        run = run if saved is None else leases.new_run(run)
         self._session = Session(self._settings, run, (), self._decodes)
         if saved is not None:
             self.set_extra_state(saved)

@@ -1,4 +1,4 @@
-"""Writes batches of steps to lanes: all of a batch, or none of it."""
+"""Writes batches of steps to streams: all of a batch, or none of it."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from lazyclip._runtime.process import no_fork
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.track import Segment, Track, label_of
 from lazyclip.errors import UsageError, VideoAccessError
-from lazyclip.recording import lanes
-from lazyclip.recording.holds import Holder
+from lazyclip.recording import streams
+from lazyclip.recording.leases import LeaseHolder
 from lazyclip.recording.segments import TrackWriter
 from lazyclip.recording.steps import Format, Steps
 
@@ -31,7 +31,7 @@ _TRACK_IDS = 1 << 24
 
 
 @dataclass(frozen=True)
-class Settings:
+class Options:
     folder: str
     coding: Coding
     segment_frames: int
@@ -43,16 +43,16 @@ class Settings:
 class Written(NamedTuple):
     references: dict[NestedKey, dict[str, torch.Tensor]]
     jumps: bool  # Steps of one trajectory did not follow one another.
-    cut_short: bool  # There were more episodes in progress than lanes.
+    cut_short: bool  # There were more episodes in progress than streams.
 
 
 class Writer:
     """Belongs to one process. Its threads take turns."""
 
-    def __init__(self, settings: Settings, holder: Holder) -> None:
-        self._settings, self._holder = settings, holder
+    def __init__(self, options: Options, holder: LeaseHolder) -> None:
+        self._options, self._holder = options, holder
         self._lock = threading.Lock()
-        self._lanes: dict[int, lanes.Lane] = {}
+        self._streams: dict[int, streams.Stream] = {}
         self._tracks: dict[int, list[TrackWriter]] = {}
         self._numbers, self._track_numbers = itertools.count(), itertools.count()
         self._formats: list[Format] | None = None
@@ -67,15 +67,15 @@ class Writer:
             if self._formats is not None and self._formats != formats:
                 before, now = ("; ".join(map(str, kinds)) for kinds in (self._formats, formats))
                 raise UsageError(
-                    f"{self._settings.folder} is recording {before}, but this batch has {now}. "
+                    f"{self._options.folder} is recording {before}, but this batch has {now}. "
                     "One sample could not hold both. Convert the data, or give it a buffer and a "
                     "recorder of its own."
                 )
-            most = self._settings.max_streams
-            plan = lanes.plan(self._lanes, steps, stretches, self._numbers, most)
+            most = self._options.max_streams
+            plan = streams.plan(self._streams, steps, stretches, self._numbers, most)
             tracks = {
-                lane: self._tracks.get(lane) or self._new_tracks(formats)
-                for lane in dict.fromkeys(placement.lane for placement in plan.placements)
+                stream: self._tracks.get(stream) or self._new_tracks(formats)
+                for stream in dict.fromkeys(placement.stream for placement in plan.placements)
             }
             try:
                 self._store(steps, plan, tracks)
@@ -85,17 +85,19 @@ class Writer:
         return Written(_references(steps, plan, tracks), jumps, plan.cut_short)
 
     def _new_tracks(self, formats: list[Format]) -> list[TrackWriter]:
-        settings, holder, made = self._settings, self._holder, []
+        options, holder, made = self._options, self._holder, []
         for key, picture, layout, has_next in formats:
             name = f"{holder.id}{next(self._track_numbers) % _TRACK_IDS:06x}"
-            timing = settings.segment_frames, settings.coding.fps
+            timing = options.segment_frames, options.coding.fps
             track = Track(
-                settings.folder, label_of(key), holder.run, name, *timing, layout, has_next
+                options.folder, label_of(key), holder.run, name, *timing, layout, has_next
             )
-            made.append(TrackWriter(track, picture, settings.coding))
+            made.append(TrackWriter(track, picture, options.coding))
         return made
 
-    def _store(self, steps: Steps, plan: lanes.Plan, tracks: dict[int, list[TrackWriter]]) -> None:
+    def _store(
+        self, steps: Steps, plan: streams.Plan, tracks: dict[int, list[TrackWriter]]
+    ) -> None:
         work = _frames_per_track(steps, plan, tracks)
         self._unstored[threading.current_thread()] = {
             writer.track.id: self._first_needed(writer) for writer in work
@@ -108,15 +110,15 @@ class Writer:
 
         pixels = sum(camera.frames.size for camera in steps.cameras)
         try:
-            _run_to_the_end(stage, list(work), self._settings, pixels >= _WORTH_THREADS)
+            _run_to_the_end(stage, list(work), self._options, pixels >= _WORTH_THREADS)
         except BaseException:
             stuck = {writer for writer in work if not writer.abort()}
-            self._abandon(lane for lane in tracks if not stuck.isdisjoint(tracks[lane]))
+            self._abandon(stream for stream in tracks if not stuck.isdisjoint(tracks[stream]))
             raise
         try:
             for writer in work:
                 writer.commit()
-            self._lanes = plan.lanes
+            self._streams = plan.streams
             self._tracks |= tracks
         except BaseException:
             # Readers may have seen some of these frames, so their numbers can't be used again.
@@ -124,12 +126,12 @@ class Writer:
             raise
 
     def _abandon(self, numbers: Iterable[int]) -> None:
-        for lane in numbers:
-            self._lanes.pop(lane, None)
-            self._tracks.pop(lane, None)
+        for stream in numbers:
+            self._streams.pop(stream, None)
+            self._tracks.pop(stream, None)
 
     def _first_needed(self, writer: TrackWriter) -> int:
-        return max(writer.length - 1 - self._settings.reach, 0) // self._settings.segment_frames
+        return max(writer.length - 1 - self._options.reach, 0) // self._options.segment_frames
 
     def _hold(self) -> None:
         """Keep pruning away from open segments, and from rows on their way to the storage."""
@@ -144,7 +146,7 @@ class Writer:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space, or call prune_with(buffer)" if full else "Check the folder"
         explained = VideoAccessError(
-            f"Recording to {self._settings.folder} failed: {error.strerror or error}. No row of "
+            f"Recording to {self._options.folder} failed: {error.strerror or error}. No row of "
             f"this batch was stored, and earlier rows are intact. {remedy}, then add it again."
         )
         explained.errno = error.errno
@@ -175,33 +177,33 @@ class Writer:
             self._hold()
 
     def close_unused(self, live_tracks: Collection[str]) -> bool:
-        """Close the lanes that no row points into, and say whether there were any."""
+        """Close the streams that no row points into, and say whether there were any."""
         with self._lock:
             used = set(live_tracks).union(*self._unstored.values(), *self._arriving.values())
             idle = [n for n, ws in self._tracks.items() if used.isdisjoint(w.track.id for w in ws)]
-            for lane in idle:
-                self._close(lane)
+            for stream in idle:
+                self._close(stream)
             with contextlib.suppress(OSError):
                 self._hold()
         return bool(idle)
 
-    def _close(self, lane: int) -> None:
-        self._lanes.pop(lane, None)
-        for writer in self._tracks.pop(lane):
+    def _close(self, stream: int) -> None:
+        self._streams.pop(stream, None)
+        for writer in self._tracks.pop(stream):
             writer.finish()
 
     def close(self) -> None:
         with self._lock:
-            for lane in list(self._tracks):
-                self._close(lane)
+            for stream in list(self._tracks):
+                self._close(stream)
 
 
-def _earliest(*holds: dict[str, int]) -> dict[str, int]:
-    return dict(sorted((pair for held in holds for pair in held.items()), reverse=True))
+def _earliest(*leased: dict[str, int]) -> dict[str, int]:
+    return dict(sorted((pair for held in leased for pair in held.items()), reverse=True))
 
 
 def _run_to_the_end(
-    stage: Callable[[TrackWriter], None], writers: list[TrackWriter], settings: Settings, big: bool
+    stage: Callable[[TrackWriter], None], writers: list[TrackWriter], options: Options, big: bool
 ) -> None:
     """Like `run_all`, but no thread is still writing when an error or Ctrl-C comes out."""
     locks = {writer: threading.Lock() for writer in writers}
@@ -218,20 +220,20 @@ def _run_to_the_end(
             stage(writer)
         return
     try:
-        run_all(guarded, writers, settings.num_threads)
+        run_all(guarded, writers, options.num_threads)
     finally:
         for lock in locks.values():
             lock.acquire()
 
 
 def _frames_per_track(
-    steps: Steps, plan: lanes.Plan, tracks: dict[int, list[TrackWriter]]
+    steps: Steps, plan: streams.Plan, tracks: dict[int, list[TrackWriter]]
 ) -> dict[TrackWriter, tuple[list[np.ndarray], set[int]]]:
     """For each track, the frames to append and the numbers of those that begin an episode."""
     work: dict[TrackWriter, tuple[list[np.ndarray], set[int]]] = {}
     for placement in plan.placements:
         row, start, stop, *_ = placement.stretch
-        for camera, writer in zip(steps.cameras, tracks[placement.lane], strict=True):
+        for camera, writer in zip(steps.cameras, tracks[placement.stream], strict=True):
             frames, starts = work.setdefault(writer, ([], set()))
             episode_start, first, _ = placement.frames(camera.next is not None)
             starts.add(episode_start)
@@ -245,9 +247,9 @@ def _frames_per_track(
 
 
 def _references(
-    steps: Steps, plan: lanes.Plan, tracks: dict[int, list[TrackWriter]]
+    steps: Steps, plan: streams.Plan, tracks: dict[int, list[TrackWriter]]
 ) -> dict[NestedKey, dict[str, torch.Tensor]]:
-    places = {lane: place for place, lane in enumerate(tracks)}
+    places = {stream: place for place, stream in enumerate(tracks)}
     found = {}
     for position, camera in enumerate(steps.cameras):
         which, frames, starts, stops = columns = np.empty((4, *steps.shape), np.int64)
@@ -256,7 +258,7 @@ def _references(
             mine = stretch.row, slice(stretch.start, stretch.stop)
             starts[mine], first, stop = placement.frames(camera.next is not None)
             which[mine], stops[mine] = (
-                places[placement.lane],
+                places[placement.stream],
                 stop if stretch.ends else _rows.OPEN_END,
             )
             frames[mine] = np.arange(first, first + stretch.stop - stretch.start)

@@ -10,9 +10,7 @@ import numpy as np
 from lazyclip._index.index import Ints
 from lazyclip._reference.rows import integers
 from lazyclip._runtime.arguments import whole_number
-from lazyclip._runtime.settings import (
-    MAX_FRAMES,
-)
+from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip.errors import FrameIndexError, UsageError
 
 

@@ -14,9 +14,7 @@ from numpy.typing import NDArray
 
 from lazyclip._io import paths
 from lazyclip._io.locate import list_files, open_source
-from lazyclip._runtime.settings import (
-    MAX_FRAME_PIXELS,
-)
+from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip.errors import InvalidVideoError, LazyClipError, UsageError, VideoAccessError
 
 _SUFFIXES = (

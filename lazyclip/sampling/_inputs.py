@@ -20,9 +20,7 @@ from lazyclip._io import paths
 from lazyclip._io.source import InMemory
 from lazyclip._reference.rows import Rows
 from lazyclip._runtime.process import no_fork
-from lazyclip._runtime.settings import (
-    MAX_DECODE_BYTES,
-)
+from lazyclip._runtime.settings import MAX_DECODE_BYTES
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video

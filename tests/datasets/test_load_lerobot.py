@@ -26,7 +26,7 @@ from torchrl.data import LazyMemmapStorage, TensorDictReplayBuffer
 import lazyclip
 from lazyclip import LazyClipWarning, LeRobotMetadata, UsageError, load_lerobot
 from lazyclip._sources import catalog
-from lazyclip.datasets.layout import read_layout
+from lazyclip.datasets.lerobot.layout import read_layout
 
 LAST_ROWS = [start - 1 for start in STARTS[1:]]
 

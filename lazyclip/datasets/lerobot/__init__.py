@@ -12,10 +12,16 @@ from torchrl.data import ImmutableDatasetWriter, SliceSampler, TensorDictReplayB
 from torchrl.envs.transforms import Compose, Transform
 
 from lazyclip._io.paths import PathLike
-from lazyclip.datasets.keys import Key
+from lazyclip.datasets.episodes import (
+    Episodes,
+    Key,
+    check_options,
+    observed,
+    transitions_of,
+    with_outcomes,
+)
+from lazyclip.datasets.lerobot.steps import read_steps, task_texts
 from lazyclip.datasets.metadata import LeRobotMetadata, chosen
-from lazyclip.datasets.steps import Steps, read_steps, task_texts
-from lazyclip.datasets.transitions import check_options, observed, transitions_of, with_outcomes
 from lazyclip.errors import UsageError
 from lazyclip.transforms.decode import DecodeVideoTransform
 from lazyclip.transforms.entries import pad_key, writable
@@ -191,7 +197,7 @@ def _slices(
 class _TaskText(Transform):
     """Looks up the task of each sampled step."""
 
-    def __init__(self, metadata: LeRobotMetadata, steps: Steps) -> None:
+    def __init__(self, metadata: LeRobotMetadata, steps: Episodes) -> None:
         super().__init__()
         self._metadata = metadata
         self._number, self._text = steps.keys["task_index"], steps.keys["task"]
@@ -212,7 +218,7 @@ class _Neighbours(Transform):
     """Adds what other steps of the episode hold: windows, and next observations."""
 
     def __init__(
-        self, steps: Steps, windows: dict[Key, torch.Tensor], following: list[Key]
+        self, steps: Episodes, windows: dict[Key, torch.Tensor], following: list[Key]
     ) -> None:
         super().__init__()
         self._windows, self._following = windows, following

@@ -35,7 +35,7 @@ def new_run(relative: str = "") -> str:
 
 
 def _folder(folder: str) -> str:
-    return os.path.join(folder, folder_lock.HOLDS)
+    return os.path.join(folder, folder_lock.LEASES)
 
 
 def _files(folder: str, suffix: str) -> list[str]:
@@ -81,7 +81,7 @@ class Lease(NamedTuple):
     tracks: dict[str, int]  # The first segment held of each track. All later ones are held too.
     segments: frozenset[Segment]
 
-    def holds(self, segment: Segment) -> bool:
+    def covers(self, segment: Segment) -> bool:
         first = self.tracks.get(segment.track)
         return segment in self.segments or (first is not None and segment.number >= first)
 
@@ -107,7 +107,7 @@ def _alive(stem: str) -> bool:
     return False
 
 
-class Holder:
+class LeaseHolder:
     """A lease that lasts as long as this object, here or in a process forked from here."""
 
     def __init__(self, folder: str, run: str) -> None:
@@ -138,7 +138,7 @@ class Holder:
             self._published = lease
 
 
-def leases(folder: str) -> dict[str, Lease]:
+def in_force(folder: str) -> dict[str, Lease]:
     """The leases in force, by the id of their holder."""
     found = {}
     for path in _files(folder, ".lease"):

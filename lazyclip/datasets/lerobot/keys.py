@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from tensordict import NestedKey, unravel_key
 
+from lazyclip.datasets.episodes import Key
 from lazyclip.errors import UsageError
-
-Key = tuple[str, ...]
 
 _RENAMED = {"episode_index": "episode", "frame_index": "frame", "task": "language_instruction"}
 _CAMERAS = "observation.images."

@@ -1,18 +1,30 @@
-"""Turns steps into transitions, though a dataset holds nothing after an episode's last action."""
+"""Episodes in one tensordict, and their transitions, though nothing follows a last action."""
 
 from __future__ import annotations
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lazyclip.datasets.keys import Key
-from lazyclip.datasets.steps import Steps
+from lazyclip._index.index import Ints
 from lazyclip.errors import LazyClipWarning, UsageError
 
+Key = tuple[str, ...]
+
 LAST_STEPS = ("auto", "terminal", "drop")
+
+
+class Episodes(NamedTuple):
+    """Whole episodes, back to back."""
+
+    data: TensorDict
+    keys: dict[str, Key]  # By LeRobot's name. Has "task" even where `data` does not.
+    episodes: Ints
+    lengths: Ints
+    cameras: list[str]
 
 
 def check_options(transitions: bool, last_step: str) -> None:
@@ -22,7 +34,7 @@ def check_options(transitions: bool, last_step: str) -> None:
         raise UsageError("last_step applies to transitions. Pass transitions=True.")
 
 
-def observed(steps: Steps) -> list[Key]:
+def observed(steps: Episodes) -> list[Key]:
     """The keys that need a value under "next", and have none in the dataset."""
     taken = set(steps.keys.values())
     return [
@@ -33,7 +45,7 @@ def observed(steps: Steps) -> list[Key]:
     ]
 
 
-def with_outcomes(steps: Steps, last_step: str, root: str) -> tuple[TensorDict, torch.Tensor]:
+def with_outcomes(steps: Episodes, last_step: str, root: str) -> tuple[TensorDict, torch.Tensor]:
     """The steps that are transitions, with their reward and flags; and their rows in `steps`."""
     data = steps.data.copy()
     nowhere = torch.zeros(len(data), 1, dtype=torch.bool)
@@ -71,7 +83,7 @@ def with_outcomes(steps: Steps, last_step: str, root: str) -> tuple[TensorDict, 
     return (data[rows] if dropped.any() else data), rows
 
 
-def transitions_of(steps: Steps, last_step: str, root: str) -> TensorDict:
+def transitions_of(steps: Episodes, last_step: str, root: str) -> TensorDict:
     data, rows = with_outcomes(steps, last_step, root)
     ends = torch.from_numpy(np.repeat(np.cumsum(steps.lengths) - 1, steps.lengths))
     following = torch.minimum(rows + 1, ends[rows])

@@ -13,7 +13,7 @@ from lazyclip._index.index import Ints
 from lazyclip._io import files
 from lazyclip._io.locate import open_source
 from lazyclip._io.progress import for_each_file
-from lazyclip.datasets.layout import Layout
+from lazyclip.datasets.lerobot.layout import Layout
 from lazyclip.datasets.metadata import parquet_files, positions_of
 from lazyclip.errors import InvalidVideoError, VideoNotFoundError
 
@@ -28,7 +28,7 @@ def is_numeric(feature: dict[str, Any]) -> bool:
         return False
 
 
-class Table:
+class StepTable:
     """The chosen episodes' rows.
 
     Rows are placed by their own `episode_index` and `frame_index`. Converters have got the

@@ -12,13 +12,11 @@ from lazyclip._index.index import Ints
 from lazyclip._io import files, paths
 from lazyclip._io.progress import for_each_file
 from lazyclip._reference import rows as _rows
-from lazyclip._runtime.settings import (
-    MAX_FRAMES,
-)
+from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip._sources.address import Address
 from lazyclip.datasets import timeline
+from lazyclip.datasets.lerobot.placement import place
 from lazyclip.datasets.metadata import Claims, LeRobotMetadata, chosen, positions_of
-from lazyclip.datasets.placement import place
 from lazyclip.errors import (
     InvalidVideoError,
     LazyClipError,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,26 +15,17 @@ from lazyclip._reference import rows as _rows
 from lazyclip._sources import images
 from lazyclip._sources.address import Address
 from lazyclip._sources.depth import address_of as depth_address
-from lazyclip.datasets import depth
-from lazyclip.datasets.keys import Key, keys_for, refuse_clashes
-from lazyclip.datasets.layout import Layout, read_layout
+from lazyclip.datasets.episodes import Episodes, Key
+from lazyclip.datasets.lerobot.depth import image_unit, scale_of
+from lazyclip.datasets.lerobot.keys import keys_for, refuse_clashes
+from lazyclip.datasets.lerobot.layout import Layout, read_layout
+from lazyclip.datasets.lerobot.table import StepTable, is_numeric
 from lazyclip.datasets.metadata import LeRobotMetadata, chosen
-from lazyclip.datasets.table import Table, is_numeric
 from lazyclip.errors import InvalidVideoError
 from lazyclip.ref import VideoClipRef, from_fields
 
 # Small, and needed to tell steps apart, so `columns=` does not remove them.
 _BOOKKEEPING = ("index", "timestamp", "task_index")
-
-
-class Steps(NamedTuple):
-    """Whole episodes, back to back."""
-
-    data: TensorDict
-    keys: dict[str, Key]  # By LeRobot's name. Has "task" even where `data` does not.
-    episodes: Ints
-    lengths: Ints
-    cameras: list[str]
 
 
 def read_steps(
@@ -43,7 +34,7 @@ def read_steps(
     cameras: Sequence[str] | None,
     columns: Sequence[str] | None,
     key_map: Mapping[str, NestedKey] | None,
-) -> Steps:
+) -> Episodes:
     features, root = metadata.features, metadata.root
     everything = list(dict.fromkeys([*features, "episode_index", "frame_index", "task"]))
     chosen("key_map", list(key_map or {}), everything, root)
@@ -60,7 +51,7 @@ def read_steps(
     keys = {name: keys[name] for name in used}
     refuse_clashes(keys)
 
-    table = Table(layout, [name for name in names if name in features])
+    table = StepTable(layout, [name for name in names if name in features])
     if "task" in names and "task" not in features:
         table.columns["task"] = task_texts(metadata, table.columns["task_index"])
     data = TensorDict(batch_size=[len(table.frames)])
@@ -68,7 +59,7 @@ def read_steps(
         data.set(keys[camera], _references(layout, table, camera))
     for name, values in table.columns.items():
         data.set(keys[name], _entry(values, keys[name]))
-    return Steps(data, keys, layout.episodes, layout.lengths, layout.cameras)
+    return Episodes(data, keys, layout.episodes, layout.lengths, layout.cameras)
 
 
 def task_texts(metadata: LeRobotMetadata, numbers: Ints) -> np.ndarray:
@@ -89,12 +80,12 @@ def _entry(values: np.ndarray, key: Key) -> Any:
     return torch.from_numpy(values[:, None] if key[0] == "next" and values.ndim == 1 else values)
 
 
-def _references(layout: Layout, table: Table, camera: str) -> VideoClipRef:
+def _references(layout: Layout, table: StepTable, camera: str) -> VideoClipRef:
     """A reference for each step, whose episode is the step's."""
     addresses: list[Address] = []
     if camera in layout.clips:
         clips = layout.clips[camera]
-        scale = depth.scale_of(layout.metadata, camera, clips[0].path)
+        scale = scale_of(layout.metadata, camera, clips[0].path)
         places: dict[tuple[Address, int], int] = {}
         keys = [(clip.address, clip.frames_in_file) for clip in clips]
         which: Ints = np.array([places.setdefault(key, len(places)) for key in keys])
@@ -108,7 +99,7 @@ def _references(layout: Layout, table: Table, camera: str) -> VideoClipRef:
         used, which = np.unique(file, return_inverse=True)
         metadata = layout.metadata
         with files.expecting(f"{metadata.root}/meta/info.json ({camera})"):
-            unit = depth.image_unit(metadata.features[camera])
+            unit = image_unit(metadata.features[camera])
             addresses = [
                 images.address_of(table.paths[n], camera, unit, metadata.fps) for n in used
             ]
