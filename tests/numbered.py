@@ -4,14 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
 import torch
+from av.video.reformatter import VideoReformatter
 
-from lazyclip._codec import torchcodec
+from lazyclip._codec import compat, torchcodec
 
 TESTS = Path(__file__).parent
 AWKWARD = TESTS / "data" / "awkward"
@@ -21,7 +23,8 @@ PUBLIC = TESTS.parent.parent / "shared" / "videos" / "public"
 X264 = {"g": "12", "bf": "3", "b_strategy": "0", "sc_threshold": "0", "preset": "veryfast"}
 
 needs_torchcodec = pytest.mark.skipif(
-    not torchcodec.is_available(), reason="torchcodec does not load"
+    version("torchcodec").startswith("0.") or not torchcodec.is_available(),
+    reason="torchcodec 1.0 or later does not load",
 )
 
 
@@ -80,9 +83,8 @@ def write_video(
         options = X264 if codec == "libx264" else {}
     with av.open(f"file:{path}", "w", **open_options) as container:
         stream = container.add_stream(codec, rate=rate, options=dict(options))
-        stream.height, stream.width = size
-        stream.pix_fmt = pix_fmt
-        stream.codec_context.thread_count = 1
+        context = stream.codec_context
+        (context.height, context.width), context.pix_fmt, context.thread_count = size, pix_fmt, 1
         for position, number in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(draw(number, *size), format="rgb24")
             frame.pts = position if pts is None else pts[position]
@@ -92,9 +94,15 @@ def write_video(
 
 
 def _rgb(frame):
+    turns = frame.rotation // 90
     if frame.interlaced_frame:  # Convert it as one picture, as torchcodec does.
+        tags = frame.colorspace, frame.color_range
         frame = av.VideoFrame.from_ndarray(frame.to_ndarray(), format=frame.format.name)
-    return np.rot90(frame.to_ndarray(format="rgb24", interpolation="BICUBIC"), frame.rotation // 90)
+        frame.colorspace, frame.color_range = tags
+    # Left to themselves, PyAV 15 and 16 ignore colour tags. test_conversion.py holds this
+    # function to stored pixels.
+    rgb = compat.reformat(VideoReformatter(), frame, "rgb24", "BICUBIC")
+    return np.rot90(rgb.to_ndarray(), turns)
 
 
 def play(path):

@@ -1,24 +1,56 @@
-"""Colour conversion gives the frames that playback gives."""
+"""Colour conversion gives the frames that playback gives, under every version of PyAV."""
+
+import platform
 
 import av
 import numpy as np
 import pytest
 import torch
-from numbered import play
+from numbered import TESTS, play
 from tensordict import TensorDict
 
-from lazyclip import DecodeVideoTransform, VideoClipRef
+from lazyclip import DecodeVideoTransform, InvalidVideoError, VideoClipRef
+from lazyclip._codec import compat
+
+PIXELS = TESTS / "data" / "pixels"
+STORED = dict(np.load(PIXELS / "expected.npz"))
+NEED_SIDE_DATA = ("new_extradata.flv", "palette_changes.avi")
+# FFmpeg's routines for other processors round differently.
+SLACK = 0 if platform.machine() == "x86_64" else 3
+
+
+def distance(frames, name):
+    assert frames.shape == STORED[name].shape
+    return np.abs(frames.numpy().astype(int) - STORED[name]).max()
+
+
+@pytest.mark.parametrize("name", STORED)
+@pytest.mark.parametrize("backend", ["auto", "pyav"])
+def test_frames_equal_the_stored_pixels(name, backend):
+    try:
+        ref = VideoClipRef.from_file(PIXELS / name)
+    except InvalidVideoError as refusal:
+        assert name in NEED_SIDE_DATA and not compat.HAS_SIDE_DATA and "PyAV" in str(refusal)
+        return
+
+    assert distance(ref.decode(backend=backend), name) <= SLACK
+    assert distance(torch.stack([frame.decode(backend=backend) for frame in ref]), name) <= SLACK
+
+
+# PyAV 17 and later place 10-bit chroma by a tag, which lazyclip and torchcodec ignore.
+@pytest.mark.parametrize("name", sorted(set(STORED) - {"bt2020_10bit.mp4"}))
+def test_the_player_that_other_tests_compare_with_gives_the_stored_pixels(name):
+    assert distance(play(PIXELS / name), name) <= SLACK
 
 
 def write_noise(path, pix_fmt, size, colorspace=2, color_range=0):
     rng = np.random.default_rng(0)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264rgb" if pix_fmt == "rgb24" else "libx264", rate=30)
-        stream.height, stream.width = size
-        stream.pix_fmt = pix_fmt
+        context = stream.codec_context
+        (context.height, context.width), context.pix_fmt = size, pix_fmt
         if pix_fmt != "rgb24":
-            stream.codec_context.colorspace = colorspace
-            stream.codec_context.color_range = color_range
+            context.colorspace, context.color_range = colorspace, color_range
         for _ in range(5):
             noise = rng.integers(256, size=(*size, 3), dtype=np.uint8)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(noise, format="rgb24")))

@@ -1,6 +1,7 @@
 """Whatever the encoding and the request, the result equals decoding from start to end."""
 
 import random
+import struct
 import warnings
 from fractions import Fraction
 
@@ -163,14 +164,19 @@ def test_an_open_gop_stream_joined_midway(tmp_path, codec, options, backend):
 def test_frames_are_upright_for_every_display_matrix(tmp_path, degrees, mirrored):
     # FFmpeg's matrix turns anticlockwise, then mirrors. Store what that undoes.
     stored = np.rot90(draw(1234)[:, ::-1] if mirrored else draw(1234), -degrees // 90)
-    with av.open(tmp_path / "v.mp4", "w") as container:
+    path = tmp_path / "v.mp4"
+    with av.open(path, "w") as container:
         stream = container.add_stream("libx264", rate=30)
-        stream.height, stream.width = stored.shape[:2]
-        stream.set_display_rotation(degrees, hflip=mirrored)
+        stream.codec_context.height, stream.codec_context.width = stored.shape[:2]
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(stored), format="rgb24")
         container.mux(stream.encode(frame) + stream.encode())
+    cos, sin = (round(f(np.radians(degrees))) << 16 for f in (np.cos, np.sin))
+    flip = -1 if mirrored else 1
+    data = bytearray(path.read_bytes())
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, flip * cos, -sin, 0, flip * sin, cos)
+    path.write_bytes(data)
 
-    assert numbers(VideoClipRef.from_file(tmp_path / "v.mp4").decode()) == [1234]
+    assert numbers(VideoClipRef.from_file(path).decode()) == [1234]
 
 
 @pytest.mark.parametrize("suffix", ["h264", "ts"])

@@ -8,6 +8,7 @@ from typing import Any
 import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
+from numpy.random import default_rng
 from numpy.typing import NDArray
 
 from lazyclip._codec import compat
@@ -24,7 +25,7 @@ def noise_frame(width: int, height: int, name: str) -> av.VideoFrame:
     """What two routes of conversion are compared on."""
     frame = av.VideoFrame(width, height, name)
     for seed, plane in enumerate(frame.planes):
-        plane.update(np.random.default_rng(seed).bytes(plane.buffer_size))
+        plane.update(default_rng(seed).bytes(plane.buffer_size))
     return frame
 
 
@@ -60,10 +61,7 @@ def _planar_shortcut_is_exact(name: str, width: int, height: int) -> bool:
     if name not in SUBSAMPLED or width % 2 or height % 2:
         return False
     frame = noise_frame(width, min(height, 16), name)
-    planar, packed = (
-        compat.reformat(VideoReformatter(), frame, target, BICUBIC) for target in ("gbrp", "rgb24")
-    )
-    return np.array_equal(planar.to_ndarray(), packed.to_ndarray())
+    return np.array_equal(Colours()._planar(frame), Colours()._packed(frame))
 
 
 class Colours:
@@ -81,6 +79,15 @@ class Colours:
                 f"{frame.format.name}, colour matrix {frame.colorspace}"
             ) from error
 
+    def _planar(self, frame: av.VideoFrame) -> tuple[NDArray[np.uint8], ...]:
+        if frame.format.name != "gbrp":
+            frame = self._convert(frame, "gbrp")
+        green, blue, red = frame.planes
+        return _view(red), _view(green), _view(blue)
+
+    def _packed(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
+        return self._convert(frame, "rgb24").to_ndarray().transpose(2, 0, 1)
+
     def planes(self, frame: av.VideoFrame, picture: Picture, interleaved: bool) -> Any:
         name = frame.format.name
         if picture.channels == 1:
@@ -91,8 +98,7 @@ class Colours:
             and not frame.interlaced_frame
         )
         if shortcut and not interleaved:
-            green, blue, red = (frame if name == "gbrp" else self._convert(frame, "gbrp")).planes
-            return _view(red), _view(green), _view(blue)
+            return self._planar(frame)
         if not shortcut and name.startswith(("yuv", "nv", "p0")):
             frame = _plain_copy(frame)
-        return self._convert(frame, "rgb24").to_ndarray().transpose(2, 0, 1)
+        return self._packed(frame)

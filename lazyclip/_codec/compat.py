@@ -16,7 +16,7 @@ HAS_SIDE_DATA = VERSION >= (16, 0)
 IGNORE_BAD_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if VERSION < (19, 0) else {}
 
 # Of FFmpeg's AVColorSpace and AVColorRange.
-_BT470BG, _SMPTE170M, _FULL_RANGE = 5, 6, 2
+_UNSPECIFIED, _BT470BG, _SMPTE170M, _FULL_RANGE = 2, 5, 6, 2
 _CONVERTIBLE = (0, 1, 2, 4, 5, 6, 7, 9)
 
 
@@ -24,6 +24,8 @@ def reformat(
     reformatter: VideoReformatter, frame: av.VideoFrame, name: str, interpolation: Any = None
 ) -> av.VideoFrame:
     """Convert to pixel format `name` on this thread, by the frame's colour matrix and range."""
+    if VERSION[0] == 17:  # It refuses some values of these tags, which change no pixel.
+        frame.color_trc = frame.color_primaries = _UNSPECIFIED
     if VERSION >= (17, 0):
         return reformatter.reformat(frame, format=name, interpolation=interpolation, threads=1)
     source = frame.format.name

@@ -66,7 +66,7 @@ def _record(path: Path, episode: int) -> str:
     start, speed = rng.uniform(0, 320, 2), rng.uniform(5, 11, 2)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=30, options={"g": "30", "preset": "veryfast"})
-        stream.width = stream.height = _SIDE
+        stream.codec_context.width = stream.codec_context.height = _SIDE
         for step in range(_STEPS):
             row, column = 38 + np.abs((start + speed * step) % 320 - 160)
             frame = floor.copy()

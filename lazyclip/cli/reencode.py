@@ -96,13 +96,12 @@ def reencode(
     durations = iter([*np.diff(ticks).tolist(), max(1, round(last_duration))])
     with av.open(f"file:{path}", "w", container) as output:
         stream: Any = output.add_stream(recipe.encoder, rate, recipe.options)
-        stream.height, stream.width = size
-        stream.pix_fmt = recipe.pixel_format
-        stream.time_base = stream.codec_context.time_base = index.time_base
-        stream.codec_context.thread_count, stream.codec_context.thread_type = threads, "FRAME"
+        context = stream.codec_context
+        (context.height, context.width), context.pix_fmt = size, recipe.pixel_format
+        stream.time_base = context.time_base = index.time_base
+        context.thread_count, context.thread_type = threads, "FRAME"
         if recipe.pixel_format.startswith("yuv"):
-            stream.codec_context.colorspace = _BT601
-            stream.codec_context.color_range = _LIMITED_RANGE
+            context.colorspace, context.color_range = _BT601, _LIMITED_RANGE
 
         def write(frame: av.VideoFrame | None) -> None:
             for packet in stream.encode(frame):
