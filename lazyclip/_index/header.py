@@ -18,11 +18,11 @@ from av.video.stream import VideoStream
 from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, CodecError
 from lazyclip._codec.demux import open_container
-from lazyclip._index import inspection, mp4, order, streams, trial
+from lazyclip._index import decoding_scan, inspection, mp4, order, streams
 from lazyclip._index.bitstream import RECOVERY, inspector_for
 from lazyclip._index.index import KEY, Index, Ints
 from lazyclip._index.mp4 import NeedsFullScan
-from lazyclip._index.table import HIDDEN, Numbered, Table
+from lazyclip._index.packets import HIDDEN, Numbered, PacketTable
 from lazyclip._io.remote import RemoteFile, RemoteSource
 from lazyclip._io.source import Source, Stamp
 from lazyclip._runtime.process import no_fork
@@ -81,7 +81,7 @@ def index_from_tables(source: RemoteSource, wanted: int | None) -> Index | None:
     return index
 
 
-def _table(source: RemoteSource, movie: memoryview, stream: VideoStream) -> Table:
+def _table(source: RemoteSource, movie: memoryview, stream: VideoStream) -> PacketTable:
     """FFmpeg's list, which has the edit list applied, with the presentation times it lacks."""
     samples = mp4.samples(movie, stream.index, MAX_FRAMES.value)
     rows = [
@@ -100,10 +100,12 @@ def _table(source: RemoteSource, movie: memoryview, stream: VideoStream) -> Tabl
     ):
         raise NeedsFullScan
     flags = KEY * keys | HIDDEN * hidden
-    return Table(offsets, sizes, sizes[:0], flags, dts + samples.delays[listed], dts, True, {})
+    return PacketTable(
+        offsets, sizes, sizes[:0], flags, dts + samples.delays[listed], dts, True, {}
+    )
 
 
-def _order(codec: Codec, table: Table) -> order.Order:
+def _order(codec: Codec, table: PacketTable) -> order.Order:
     may_reorder = codec.name in inspection.REORDERING
     found = order.from_timestamps(table, may_reorder)
     if found is not None and inspection.has_open_groups(codec, found.flags):
@@ -139,7 +141,7 @@ def _index(
     source.keep(int(table.offsets[0]), int(table.sizes[0]))
     data = source.read(int(table.offsets[0]), int(table.sizes[0]))
     first = Numbered(memoryview(data + bytes(64))[: len(data)], 0, KEY, None)
-    frame = next((frame for _, frame in trial.play(codec, [first]) if frame), None)
+    frame = next((frame for _, frame in decoding_scan.play(codec, [first]) if frame), None)
     if frame is None or not len(shown) or frame.format.name == "pal8":
         raise NeedsFullScan
     if codec.name == "h264" and frame.interlaced_frame:

@@ -13,14 +13,14 @@ from lazyclip._codec import compat
 from lazyclip._codec.base import CodecError
 from lazyclip._index import containers
 from lazyclip._index.index import DAMAGED, KEY, Ints
-from lazyclip._index.table import NO_TIME, Table
+from lazyclip._index.packets import NO_TIME, PacketTable
 from lazyclip._io.source import Source
 
 # How many packets from a jump in time the bytes that caused it may lie, given B-frames.
 _REACH = 8
 
 
-def find(source: Source, container: str, stream: VideoStream, table: Table) -> list[int]:
+def find(source: Source, container: str, stream: VideoStream, table: PacketTable) -> list[int]:
     """The packets after which something is lost."""
     offsets = table.offsets.tolist()
     if container == "avi":
@@ -44,7 +44,7 @@ def find(source: Source, container: str, stream: VideoStream, table: Table) -> l
     ]
 
 
-def _near_jumps(table: Table) -> list[int]:
+def _near_jumps(table: PacketTable) -> list[int]:
     timed = np.flatnonzero(table.pts != NO_TIME)
     by_time = timed[np.argsort(table.pts[timed])]
     steps = np.diff(table.pts[by_time])
@@ -56,7 +56,7 @@ def _near_jumps(table: Table) -> list[int]:
     return near[(near >= 0) & (near < len(table) - 1)].tolist()
 
 
-def _missing_from_avi(stream: VideoStream, table: Table) -> list[int]:
+def _missing_from_avi(stream: VideoStream, table: PacketTable) -> list[int]:
     """Compare with the AVI's own list of chunks, and take the true times from it."""
     listed = {entry.pos + 8: entry.timestamp for entry in compat.index_entries(stream)}
     offsets = table.offsets.tolist()

@@ -8,7 +8,7 @@ import numpy as np
 
 from lazyclip._index.bitstream import BIDIRECTIONAL, IRREGULAR, RECOVERY
 from lazyclip._index.index import DAMAGED, KEY, LEADING, SILENT, Ints
-from lazyclip._index.table import HIDDEN, NO_TIME, Table
+from lazyclip._index.packets import HIDDEN, NO_TIME, PacketTable
 
 _DEEPEST_REORDER = 16
 
@@ -36,7 +36,7 @@ def with_leading(flags: Ints, ranks: Ints) -> Ints:
     return flags | LEADING * ((ranks >= 0) & (ranks < ranks[own_key]) & (own_key > 0))
 
 
-def from_timestamps(table: Table, may_reorder: bool) -> Order | None:
+def from_timestamps(table: PacketTable, may_reorder: bool) -> Order | None:
     """The order that the container states, or None if there is reason to doubt it."""
     flags = table.flags
     if (flags & IRREGULAR).any():
@@ -89,7 +89,7 @@ def reorder_depth(ranks: Ints) -> int:
     return min(int(ahead.max(initial=0)), _DEEPEST_REORDER)
 
 
-def ticks(table: Table, packets: Ints, period: int) -> Ints:
+def ticks(table: PacketTable, packets: Ints, period: int) -> Ints:
     """Ascending times for the frames of `packets`, from 0. `period` fills in for bad ones."""
     times = table.pts[packets]
     if (times == NO_TIME).any():
@@ -103,7 +103,7 @@ def ticks(table: Table, packets: Ints, period: int) -> Ints:
     return np.concatenate([[0], np.cumsum(np.where(keep, steps, usual))])
 
 
-def before_first_hole(table: Table, packets: Ints, times: Ints, depth: int) -> int:
+def before_first_hole(table: PacketTable, packets: Ints, times: Ints, depth: int) -> int:
     """How many frames of a cut-off stream keep the number they had in the whole one.
 
     The cut may have taken B-frames that belong between the last frames that are left.

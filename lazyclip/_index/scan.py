@@ -14,10 +14,10 @@ from av.video.stream import VideoStream
 from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, CodecError
 from lazyclip._codec.demux import open_container
-from lazyclip._index import containers, losses, order, streams, trial
+from lazyclip._index import containers, decoding_scan, losses, order, streams
 from lazyclip._index.bitstream import inspector_for
 from lazyclip._index.index import DAMAGED, KEY, Index, preamble_at
-from lazyclip._index.table import HIDDEN, NO_TIME, Numbered, Table, read_table, replay
+from lazyclip._index.packets import HIDDEN, NO_TIME, Numbered, PacketTable, read_table, replay
 from lazyclip._io.source import Source
 from lazyclip._runtime.process import no_fork
 from lazyclip._runtime.settings import (
@@ -62,7 +62,7 @@ def _scan(source: Source, size: int, container: InputContainer, stream: VideoStr
     if inspector is not None and not streams.may_split_fields(stream):
         found = order.from_timestamps(table, may_reorder=codec.name in ("h264", "hevc"))
     regular = found is not None and not (inspector and inspector.headers) and not table.preambles
-    found = found or trial.by_decoding(codec, table, packets)
+    found = found or decoding_scan.by_decoding(codec, table, packets)
 
     shown = np.flatnonzero((found.ranks >= 0) & (found.flags & HIDDEN == 0))
     shown = shown[np.argsort(found.ranks[shown])]
@@ -80,7 +80,7 @@ def _scan(source: Source, size: int, container: InputContainer, stream: VideoStr
         places, ticks = losses.fill(found.flags, lost_after, shown, ticks)
         shown, entry_frames = shown.repeat(places), (np.cumsum(places) - places)[entry_frames]
 
-    first_frame = next((frame for _, frame in trial.play(codec, packets()) if frame), None)
+    first_frame = next((frame for _, frame in decoding_scan.play(codec, packets()) if frame), None)
     if first_frame is None:
         raise CodecError("none of its frames decodes")
     seek_ticks = np.where(table.dts == NO_TIME, table.pts, table.dts)
@@ -113,7 +113,7 @@ def _trim(
     container: InputContainer,
     stream: VideoStream,
     codec: Codec,
-    table: Table,
+    table: PacketTable,
     packets: _Replay,
 ) -> bool:
     """Drop a last packet that the end of the file cuts. Returns whether the file is cut off."""
@@ -136,7 +136,7 @@ def _trim(
         start = int(np.flatnonzero(table.flags & KEY).max(initial=0))
         group = list(packets(start))
         group[0] = group[0]._replace(preamble=preamble_at(table.preambles, start))
-        partial = partial or trial.ends_midway(codec, group)
+        partial = partial or decoding_scan.ends_midway(codec, group)
     if partial:
         table.drop_last()
     return bool(cut or partial or table.stopped_early)

@@ -24,7 +24,7 @@ from lazyclip._index.index import (
     preamble_at,
 )
 from lazyclip._index.order import Order, ranks_of, spread_damage, with_leading
-from lazyclip._index.table import NO_TIME, Numbered, Table
+from lazyclip._index.packets import NO_TIME, Numbered, PacketTable
 
 # A rolling refresh may need more than its own group to clear the picture.
 _GROUPS_TRIED = 3
@@ -76,7 +76,9 @@ def ends_midway(codec: Codec, packets: list[Numbered]) -> bool:
     return extended != as_it_is and extended is not None
 
 
-def by_decoding(codec: Codec, table: Table, replay: Callable[[], Iterator[Numbered]]) -> Order:
+def by_decoding(
+    codec: Codec, table: PacketTable, replay: Callable[[], Iterator[Numbered]]
+) -> Order:
     flags = table.flags & ~(SILENT | DISPOSABLE)
     flags[0] |= KEY
     checksums: dict[int, int] = {}  # By packet, in the order that frames come out.
@@ -133,7 +135,7 @@ def _windows(packets: Iterable[Numbered]) -> Iterator[list[Numbered]]:
 
 def _try_start(
     codec: Codec,
-    table: Table,
+    table: PacketTable,
     flags: Ints,
     ranks: Ints,
     checksums: dict[int, int],

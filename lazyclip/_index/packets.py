@@ -34,7 +34,7 @@ _WITH_SIDE_DATA = ("h264", "hevc", "av1")
 
 
 @dataclass
-class Table:
+class PacketTable:
     """Packets in decoding order, from the first keyframe on."""
 
     offsets: Ints
@@ -89,7 +89,7 @@ def _locate(file: BinaryIO, position: int | None, data: bytes) -> int:
 
 def read_table(
     source: Source, container: InputContainer, stream: VideoStream, inspector: Inspector | None
-) -> Table:
+) -> PacketTable:
     rows = array("q")
     contiguous, stopped_early = True, False
     preamble, preambles = Preamble(), {}
@@ -141,7 +141,9 @@ def read_table(
             container.format.name == "mpegts" and (flag[suspect + 1 : suspect + 3] & KEY).any()
         ):
             flag[suspect : suspect + (1 if contiguous else 2)] |= DAMAGED
-    return Table(offsets, sizes, checksums, flag, pts_, dts_, contiguous, preambles, stopped_early)
+    return PacketTable(
+        offsets, sizes, checksums, flag, pts_, dts_, contiguous, preambles, stopped_early
+    )
 
 
 class Numbered(NamedTuple):
@@ -154,7 +156,7 @@ class Numbered(NamedTuple):
 
 
 def replay(
-    source: Source, stream: int, table: Table, keyed: bool, first: int = 0
+    source: Source, stream: int, table: PacketTable, keyed: bool, first: int = 0
 ) -> Iterator[Numbered]:
     """The table's packets from `first` on."""
     from_table = zip(range(first, len(table)), _payloads(source, stream, table, keyed, first))  # noqa: B905
@@ -166,7 +168,7 @@ def replay(
 
 
 def _payloads(
-    source: Source, stream: int, table: Table, keyed: bool, first: int
+    source: Source, stream: int, table: PacketTable, keyed: bool, first: int
 ) -> Iterator[bytes]:
     if table.contiguous:
         with source.open() as file:
