@@ -6,7 +6,6 @@ from typing import Any
 
 import av
 from av.video.reformatter import VideoReformatter
-from av.video.stream import VideoStream
 
 from lazyclip._codec.base import UnknownColours
 
@@ -55,11 +54,13 @@ def reorder_depth(context: av.VideoCodecContext) -> int:
     return context.reorder_depth if VERSION >= (17, 0) else int(context.has_b_frames)
 
 
-def field_order(context: av.VideoCodecContext) -> int | None:
-    """None if this version does not tell."""
-    return getattr(context, "field_order", None)
-
-
-def index_entries(stream: VideoStream) -> Any:
-    """The demuxer's table of packets. Empty if this version does not tell."""
-    return getattr(stream, "index_entries", [])
+def side_data(packet: av.Packet, names: tuple[Any, ...]) -> dict[str, bytes]:
+    """What a demuxed packet carries under these names. Before 16, only its palette is known."""
+    if HAS_SIDE_DATA:
+        return {
+            name: bytes(packet.get_sidedata(name)) for name in names if packet.has_sidedata(name)
+        }
+    # The stream's own decoder is handed the palette, and shows it on each frame.
+    frames: Any = packet.decode() if "palette" in names else []
+    palettes = [bytes(frame.planes[1]) for frame in frames if frame.format.name == "pal8"]
+    return {"palette": palettes[-1]} if palettes else {}

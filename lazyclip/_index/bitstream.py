@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from lazyclip._codec.base import Codec
-from lazyclip._index.index import DAMAGED, DISPOSABLE, SILENT
+from lazyclip._index import h264
+from lazyclip._index.index import DAMAGED, DISPOSABLE, KEY, SILENT
+
+REORDERING = ("h264", "hevc")
 
 # Flags that only the scan uses, above those that the index stores.
 BIDIRECTIONAL = 1 << 8
@@ -21,29 +25,56 @@ _MAX_HEADERS = 64
 
 
 class Inspector:
-    """For codecs where each packet is one frame and each keyframe is a clean start."""
+    """For codecs where each packet is one frame, and a keyframe."""
 
     def __init__(self) -> None:
         self.headers = b""
         """Parameter sets seen so far that the codec's own parameters lack, ready to feed."""
 
     def flags(self, data: bytes, key: bool) -> int:
-        return 0
+        """`key` is the container's claim. `KEY` repeats it only where the bytes can't say."""
+        return KEY
+
+
+class Ffv1(Inspector):
+    def flags(self, data: bytes, key: bool) -> int:
+        return KEY * (data[:2] >= b"\x7f\x80")  # The first bit that the range coder gives.
 
 
 class Vp8(Inspector):
     def flags(self, data: bytes, key: bool) -> int:
-        return 0 if data[0] & 0x10 else SILENT
+        key = not data[0] & 1 and (key or data[3:6] == b"\x9d\x01\x2a")
+        return KEY * key | (0 if data[0] & 0x10 else SILENT)
 
 
 class Vp9(Inspector):
     def flags(self, data: bytes, key: bool) -> int:
-        if data[-1] & 0xE0 == 0xC0:  # A superframe: hidden frames, then a shown one.
-            return 0
         if data[0] >> 6 != 2:
-            return DAMAGED
+            return KEY * key | DAMAGED
         bits = data[0] << 1 if data[0] & 0x30 == 0x30 else data[0]  # Profile 3 has a spare bit.
-        return 0 if bits & 0b1010 else SILENT  # show_existing_frame or show_frame
+        # show_existing_frame, show_frame, or a superframe: hidden frames, then a shown one.
+        shown = bits & 0b1010 or data[-1] & 0xE0 == 0xC0
+        return (0 if bits & 0b1100 else KEY) | (0 if shown else SILENT)
+
+
+class Av1(Inspector):
+    def flags(self, data: bytes, key: bool) -> int:
+        at = 0
+        with suppress(IndexError):
+            while (kind := data[at] >> 3) and data[at] & 2:  # An OBU, which states its size.
+                at, size = at + 1 + (data[at] >> 2 & 1), 0
+                for shift in range(0, 56, 7):
+                    at, size = at + 1, size | (data[at] & 0x7F) << shift
+                    if data[at - 1] < 0x80:
+                        break
+                if kind == 1:  # A sequence header, which every place to start has.
+                    if data[at] & 8:  # Of still pictures.
+                        return KEY
+                    key = True
+                elif kind in (3, 6):  # A frame. Is it a new one, a keyframe, and shown?
+                    return KEY * (key and data[at] >> 4 == 1)
+                at += size
+        return KEY * key  # If it is malformed, the decoder says so.
 
 
 class _Nal(Inspector):
@@ -107,35 +138,44 @@ class _Nal(Inspector):
                 result = found if result is None else (result | found) & ~(~result & DISPOSABLE)
                 result &= ~(~found & DISPOSABLE)
         except (ValueError, IndexError, OverflowError):
-            return DAMAGED
-        if result is None:
-            return IRREGULAR if units else DAMAGED
-        return result
+            return KEY * key | DAMAGED
+        return KEY * key | (IRREGULAR if units else DAMAGED) if result is None else result
 
 
 class H264(_Nal):
     def __init__(self, extradata: bytes) -> None:
         super().__init__(extradata, length_at=4)
+        self._recovers = False
+        sps = extradata[8:] if self._length_bytes else extradata.partition(b"\0\0\1")[2]
+        self._fields = h264.allows_fields(sps)
+
+    def flags(self, data: bytes, key: bool) -> int:
+        self._recovers = False
+        # Each field may have a packet of its own.
+        return super().flags(data, key) | IRREGULAR * self._fields
 
     def _slice(self, data: bytes, start: int, stop: int, key: bool) -> int | None:
         kind = data[start] & 0x1F
         if kind in (7, 8):
             self._remember(data[start:stop])
-        elif kind == 6 and key:
+            self._fields |= h264.allows_fields(data[start:stop])
+        elif kind == 6:
+            self._recovers |= h264.has_recovery_point(data[start:stop])
             # FFmpeg works around bugs of old x264 builds, if it has seen this banner.
             banner = _OLD_X264.search(data, start, stop)
             if banner and int(banner[1]) < 151:
                 self._remember(data[start:stop])
         if not 1 <= kind <= 5:
             return None
-        flags = 0 if data[start] & 0x60 else DISPOSABLE
+        flags = (0 if data[start] & 0x60 else DISPOSABLE) | KEY * (kind == 5)
         bits = data[start + 1]
         if kind != 5 and bits & 0x80:  # The picture's first slice; its type follows.
             if bits >> 4 == 0b1010 or bits >> 2 == 0b100111:
                 flags |= BIDIRECTIONAL
-            if key:
-                # A keyframe that is not intra starts a rolling refresh.
-                flags |= RECOVERY if bits >> 4 == 0b1011 or bits == 0b10001000 else IRREGULAR
+            intra = bits >> 4 == 0b1011 or bits == 0b10001000
+            if self._recovers or (key and intra):
+                # Else it starts a rolling refresh, or later pictures may refer to earlier ones.
+                flags |= KEY | (RECOVERY if self._recovers and intra else IRREGULAR)
         return flags
 
 
@@ -156,7 +196,9 @@ class Hevc(_Nal):
         # After a splice, the decoder drops pictures that the container still lists.
         spliced = 16 <= kind <= 18 or (kind == 21 and self._sequence_ended)
         self._sequence_ended = False
-        flags = IRREGULAR if spliced or (key and not 16 <= kind <= 23) else 0
+        # A listed keyframe that is no random access point may start a rolling refresh.
+        flags = KEY if 16 <= kind <= 23 else (KEY | IRREGULAR) * key
+        flags |= IRREGULAR * spliced
         if kind < 16:
             if kind % 2 == 0 and self._single_layer:
                 flags |= DISPOSABLE
@@ -167,8 +209,8 @@ class Hevc(_Nal):
 
 def inspector_for(codec: Codec, intra_only: bool) -> Inspector | None:
     """None for a codec whose packets we can't vouch for without decoding them."""
-    if codec.name in ("h264", "hevc"):
+    if codec.name in REORDERING:
         return (H264 if codec.name == "h264" else Hevc)(codec.extradata)
-    if codec.name in ("vp8", "vp9"):
-        return Vp8() if codec.name == "vp8" else Vp9()
-    return Inspector() if intra_only or codec.name in ("av1", "ffv1", "png") else None
+    known = {"vp8": Vp8, "vp9": Vp9, "av1": Av1, "ffv1": Ffv1, "png": Inspector}
+    kind = known.get(codec.name, Inspector if intra_only else None)
+    return None if kind is None else kind()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterator
-
+from lazyclip._index import mp4
 from lazyclip._io.source import Source
 from lazyclip.errors import InvalidVideoError
 
@@ -15,9 +13,9 @@ _TS_PACKET = 188
 _MAX_STEPS = 100_000
 
 
-def refuse_non_video(source: Source, size: int) -> None:
+def refuse_non_video(source: Source) -> None:
     """Name the usual things that sit where a video should be."""
-    head = source.read(0, min(size, 64)) if size else b""
+    head = source.read(0, 64) if source.stamp().size else b""
     if not head:
         cause = "is empty (0 bytes). Record, copy or download it again"
     elif head.startswith(b"version https://git-lfs"):
@@ -29,23 +27,8 @@ def refuse_non_video(source: Source, size: int) -> None:
     raise InvalidVideoError(f"{source.name} {cause}.")
 
 
-def boxes(source: Source, size: int) -> Iterator[tuple[bytes, int]]:
-    """The type and the end of each top-level MP4 box."""
-    position = 0
-    for _ in range(_MAX_STEPS):
-        header = source.read(position, 16) if position + 8 <= size else b""
-        if len(header) < 8:
-            return
-        length, kind = struct.unpack_from(">I4s", header)
-        if length == 1:
-            length = int.from_bytes(header[8:])
-        position = position + length if length >= 8 else size
-        yield kind, position
-
-
-def unreadable(source: Source, size: int, detail: str) -> InvalidVideoError:
-    found = dict(boxes(source, size))
-    if next(iter(found), None) == b"ftyp" and found.get(b"moov", size + 1) > size:
+def unreadable(source: Source, detail: str) -> InvalidVideoError:
+    if source.read(4, 4) == b"ftyp" and mp4.movie_span(source) is None:
         return InvalidVideoError(
             f"{source.name} is an MP4 without its index (the moov box): the recording or the "
             "copy did not finish. Copy it again, or rebuild it with a tool such as untrunc."
@@ -56,8 +39,18 @@ def unreadable(source: Source, size: int, detail: str) -> InvalidVideoError:
     )
 
 
-def mp4_is_cut(source: Source, size: int) -> bool:
-    return any(end > size and kind in (b"mdat", b"moof") for kind, end in boxes(source, size))
+def flv_descriptions(source: Source) -> int:
+    """How many different sets of codec parameters the video of an FLV file has."""
+    found = set()
+    with source.open() as file:
+        is_flv = file.read(13).startswith(b"FLV")
+        while is_flv and len(header := file.read(11)) == 11:
+            body = file.read(int.from_bytes(header[1:4]) + 4).ljust(2)
+            # A sequence header, in the enhanced layout or in H.264's own.
+            starts = body[0] & 0x8F == 0x80 or (body[0] & 0x8F == 7 and not body[1])
+            if header[0] == 9 and starts:
+                found.add(body[5:])
+    return len(found)
 
 
 def _ebml_element(source: Source, position: int) -> tuple[int, int, int | None] | None:

@@ -23,7 +23,7 @@ from lazyclip._index.index import (
     needed_packets,
     preamble_at,
 )
-from lazyclip._index.order import Order, ranks_of, spread_damage, with_leading
+from lazyclip._index.order import Order, ranks_of, reorder_depth, spread_damage, with_leading
 from lazyclip._index.packets import NO_TIME, Numbered, PacketTable
 
 # A rolling refresh may need more than its own group to clear the picture.
@@ -92,6 +92,13 @@ def by_decoding(
             checksums[number] = _checksum(frame)
     if not checksums:
         raise CodecError("none of its frames decodes")
+    depth = reorder_depth(ranks_of(np.array(list(checksums)), len(table)))
+    if depth > codec.reorder_depth:
+        codec = codec._replace(reorder_depth=depth)
+        if len(checksums) < len(
+            table
+        ):  # H.264 drops a picture when it learns of deeper reordering.
+            return by_decoding(codec, table, replay)
     # Pictures that refer to a time before the stream starts are not damage.
     first_shown = next(iter(checksums))
     early = (table.pts != NO_TIME) & (table.pts < table.pts[0]) & (np.cumsum(flags & KEY) == 1)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import numpy as np
@@ -28,6 +27,11 @@ DISPOSABLE = 2  # No other packet depends on it.
 LEADING = 4  # Shown before the keyframe it follows, so it needs the group before.
 SILENT = 8  # Yields no frame of its own: a second field, a hidden reference, headers.
 DAMAGED = 16
+
+NO_DIGEST = bytes(8)
+# A cached index this large is mapped, and counts as this much memory. So the catalog's budget also
+# keeps its mappings to a quarter of the 65,530 that Linux allows a process.
+MAPPED_BYTES = 32 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +61,9 @@ class Index:
     truncated: bool = False
     verified: bool = True  # False if it is from sample tables alone, and has no checksums.
     reusable: bool = True  # Whether a decoder is as good as new after this stream.
+    ruled_out: int = 0  # Flags of `bitstream` that an unverified index takes no packet to have.
+    digest: bytes = NO_DIGEST  # Identifies the frames, if the media was read.
+    mapped: bool = False  # Whether the arrays are the cache folder's pages, which processes share.
     # Keyed by the packet from which each applies.
     preambles: dict[int, Preamble] = field(default_factory=dict)
     # Per packet, and only where packets are not contiguous in the file and need a demuxer.
@@ -75,6 +82,8 @@ class Index:
 
     @property
     def nbytes(self) -> int:
+        if self.mapped:
+            return MAPPED_BYTES
         return 4096 + sum(array.nbytes for array in self.arrays.values())
 
     @property
@@ -89,18 +98,23 @@ class Index:
         base = self.time_base
         return self.ticks[frames].astype(np.float64) * base.numerator / base.denominator
 
-    @functools.cached_property
-    def digest(self) -> bytes:
-        """Eight bytes that identify the frames, or zeros if the media was never read.
+    def from_frame(self, first: int) -> Index:
+        """The same stream, with frame `first` as frame 0."""
+        entry = int(self.entry_frames.searchsorted(first, "right")) - 1
+        return replace(
+            self,
+            packets=self.packets[first:],
+            ticks=self.ticks[first:] - self.ticks[first],
+            entry_packets=self.entry_packets[entry:],
+            entry_frames=(self.entry_frames[entry:] - first).clip(0),
+            digest=digest_of(self.checksums[self.packets[first:]]),
+            mapped=False,
+        )
 
-        References store this, so it must not vary with the demuxer's version. It therefore
-        covers only the packets of shown frames, and is not taken for streams that a parser
-        has to cut into packets.
-        """
-        if not self.verified or not self.container.startswith(("mov", "matroska", "avi")):
-            return bytes(8)
-        checksums = self.checksums[self.packets].astype("<u4")
-        return hashlib.blake2b(checksums.tobytes(), digest_size=8).digest()
+
+def digest_of(checksums: Ints) -> bytes:
+    """Of the packets of shown frames, in display order. References store this."""
+    return hashlib.blake2b(checksums.astype("<u4").tobytes(), digest_size=8).digest()
 
 
 def preamble_at(preambles: dict[int, Preamble], packet: int) -> Preamble | None:

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from lazyclip._codec.base import Codec
-from lazyclip._index.bitstream import BIDIRECTIONAL, IRREGULAR, RECOVERY, inspector_for
-from lazyclip._index.index import DAMAGED, DISPOSABLE, KEY, LEADING, SILENT, Index, Ints
+from lazyclip._index.bitstream import BIDIRECTIONAL, IRREGULAR, inspector_for
+from lazyclip._index.index import DAMAGED, DISPOSABLE, KEY, SILENT, Index
 from lazyclip._index.mp4 import NeedsFullScan
-
-REORDERING = ("h264", "hevc")
 
 # A packet flag of these indexes only. The first keyframe carries parameter sets, so the stream
 # may change them anywhere, and only a keyframe with its own is a safe place to start.
@@ -19,11 +15,6 @@ REPEATS_SETS = 128
 
 # How much of the extradata comes before its parameter sets.
 _BEFORE_SETS = {"h264": 5, "hevc": 22}
-
-
-def has_open_groups(codec: Codec, flags: Ints) -> bool:
-    """Whether any H.264 keyframe is visibly no IDR. The index then relies on none being one."""
-    return codec.name == "h264" and bool((flags & LEADING).any())
 
 
 def has_parameter_sets(codec: Codec, packet: bytes) -> bool:
@@ -38,18 +29,15 @@ def has_parameter_sets(codec: Codec, packet: bytes) -> bool:
 
 class Inspection:
     def __init__(self, index: Index) -> None:
-        self._codec, self._flags = codec, flags = index.codec, index.flags
-        # If the tables show no reordering, a B-frame means that they were written carelessly.
-        self._in_order = codec.name in REORDERING and bool((np.diff(index.ranks) > 0).all())
-        self._suspect = DAMAGED | SILENT | IRREGULAR | BIDIRECTIONAL * self._in_order
-        self._suspect |= 0 if has_open_groups(codec, flags) else RECOVERY
+        self._codec, self._flags = index.codec, index.flags
+        self._suspect = DAMAGED | SILENT | IRREGULAR | index.ruled_out
 
     def through(self, last: int) -> int:
         """The last packet to inspect, for a read that ends at `last`.
 
         If the one after is a B-frame, then `last` is not the frame that the tables say it is.
         """
-        follows = self._in_order and last + 1 < len(self._flags)
+        follows = self._suspect & BIDIRECTIONAL and last + 1 < len(self._flags)
         return last + 1 if follows and not self._flags[last + 1] & KEY else last
 
     def check(self, packets: dict[int, memoryview], starts: Iterable[int]) -> list[int]:
@@ -59,7 +47,7 @@ class Inspection:
         flags, disposable = self._flags.data, []
         for number, data in packets.items():
             found = inspector.flags(bytes(data), bool(flags[number] & KEY))
-            if found & self._suspect:
+            if found & self._suspect or flags[number] & ~found & KEY:
                 raise NeedsFullScan
             if found & DISPOSABLE:
                 disposable.append(number)

@@ -6,25 +6,30 @@ later frame another's number.
 
 from __future__ import annotations
 
+from typing import Any
+
+import av
 import numpy as np
 from av.video.stream import VideoStream
 
-from lazyclip._codec import compat
 from lazyclip._codec.base import CodecError
+from lazyclip._codec.demux import open_container
+from lazyclip._codec.shortage import raise_if_short
 from lazyclip._index import containers
 from lazyclip._index.index import DAMAGED, KEY, Ints
-from lazyclip._index.packets import NO_TIME, PacketTable
+from lazyclip._index.packets import NO_TIME, PacketTable, demux
 from lazyclip._io.source import Source
 
 # How many packets from a jump in time the bytes that caused it may lie, given B-frames.
 _REACH = 8
 
 
-def find(source: Source, container: str, stream: VideoStream, table: PacketTable) -> list[int]:
+def find(source: Source, stream: VideoStream, table: PacketTable) -> list[int]:
     """The packets after which something is lost."""
-    offsets = table.offsets.tolist()
+    container, offsets = stream.container.format.name, table.offsets.tolist()
     if container == "avi":
-        return _missing_from_avi(stream, table) if table.contiguous else []
+        all_there = stream.frames == len(table) + table.skipped
+        return [] if all_there or not table.contiguous else _missing_from_avi(source, stream, table)
     if container == "mpegts":
         return [
             packet
@@ -56,9 +61,15 @@ def _near_jumps(table: PacketTable) -> list[int]:
     return near[(near >= 0) & (near < len(table) - 1)].tolist()
 
 
-def _missing_from_avi(stream: VideoStream, table: PacketTable) -> list[int]:
+def _missing_from_avi(source: Source, stream: VideoStream, table: PacketTable) -> list[int]:
     """Compare with the AVI's own list of chunks, and take the true times from it."""
-    listed = {entry.pos + 8: entry.timestamp for entry in compat.index_entries(stream)}
+    listed: dict[Any, Any] = {}
+    # With this flag the demuxer follows that list, whatever the bytes there are.
+    with open_container(source, fflags="+sortdts+noparse+nofillin") as container:
+        try:
+            listed.update((packet.pos, packet.dts) for packet in demux(container, stream.index))
+        except av.FFmpegError as error:  # The list outlasts the file.
+            raise_if_short(error, 0, 0)
     offsets = table.offsets.tolist()
     lost = sorted(offset for offset in listed.keys() - set(offsets) if offset < offsets[-1])
     if lost and not listed.keys() >= set(offsets):

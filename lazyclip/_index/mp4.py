@@ -1,19 +1,22 @@
-"""Finds an MP4's sample tables, and reads the parts of them that PyAV does not show."""
+"""The MP4 parser: a file's boxes, and the packets that a track's sample tables list."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from lazyclip._index.index import Ints
-from lazyclip._io.remote import RemoteSource
+from lazyclip._index.index import KEY, Ints
+from lazyclip._index.packets import HIDDEN, PacketTable
 from lazyclip._io.source import END_BYTES, Source
+from lazyclip._runtime.settings import MAX_FRAMES
+from lazyclip.errors import LazyClipError
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
-_MOST_TOP_LEVEL_BOXES = 32
+_MOST_PLAIN_BOXES = 32  # At the top level, where each may cost a request.
 _LARGEST_MOVIE_BYTES = 512 << 20
 
 
@@ -21,88 +24,149 @@ class NeedsFullScan(Exception):
     """The sample tables alone can't vouch for this video, so it needs a full scan."""
 
 
-class Samples(NamedTuple):
-    offsets: Ints
-    delays: Ints  # From decoding time to presentation time.
+class Track(NamedTuple):
+    timescale: int = 0  # Ticks per second.
+    descriptions: int = 0  # Sets of codec parameters.
+    samples: int = 0
+    # None where FFmpeg must find them: in fragments, across several edits, or by guesswork.
+    packets: PacketTable | None = None
 
 
 def _header(data: bytes | memoryview, room: int) -> tuple[bytes, int, int]:
     """A box's type, and where its content starts and stops."""
     length, kind = struct.unpack_from(">I4s", data)
-    start, stop = (16, int.from_bytes(data[8:16])) if length == 1 else (8, length or room)
-    if not start <= stop <= room:
-        raise NeedsFullScan
-    return kind, start, stop
+    start, stop = (16, int.from_bytes(data[8:16])) if length == 1 else (8, length)
+    return kind, start, stop if stop >= start else room
 
 
-def movie_box(source: Source) -> memoryview:
-    """The content of the moov box, which a remote source then has at hand."""
+def boxes(source: Source) -> Iterator[tuple[bytes, int, int]]:
+    """The same for each top-level box. The last may stop past the end of the file."""
     size, position = source.stamp().size, 0
-    remote = source if isinstance(source, RemoteSource) else None
-    movies: list[bytes] = []
-    if source.read(4, 4) not in _FIRST_BOXES:
-        raise NeedsFullScan
-    for _ in range(_MOST_TOP_LEVEL_BOXES):
-        if size - position < 8:
-            if len(movies) != 1:
-                break
-            return memoryview(movies[0])
-        if remote and len(remote.kept_at(position)) < min(16, size - position):
-            remote.keep(position, END_BYTES)
-        kind, start, stop = _header(source.read(position, 16), size - position)
-        if kind == b"moof" or (kind == b"moov" and stop > _LARGEST_MOVIE_BYTES):
-            break
-        if kind == b"moov":
-            if remote:
-                remote.keep(position, stop + 32)  # With the headers of the boxes that follow.
-            movies.append(source.read(position + start, stop - start))
+    while size - position >= 8 and (position or source.read(4, 4) in _FIRST_BOXES):
+        if len(source.kept_at(position)) < min(16, size - position):
+            source.keep(position, END_BYTES)
+        kind, start, stop = _header(source.read(position, 16).ljust(8), size - position)
+        if kind == b"moov" and stop <= _LARGEST_MOVIE_BYTES:
+            source.keep(position, stop + 32)  # With the headers of the boxes that follow.
+        yield kind, position + start, position + stop
         position += stop
-    raise NeedsFullScan
 
 
-def children(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+def movie_span(source: Source) -> tuple[int, int] | None:
+    """Where the content of the moov box is, if the file has all of it."""
+    for kind, start, stop in islice(boxes(source), _MOST_PLAIN_BOXES):
+        if kind == b"moov" and stop <= min(source.stamp().size, start + _LARGEST_MOVIE_BYTES):
+            return start, stop
+    return None
+
+
+def is_cut(source: Source) -> bool:
+    size = source.stamp().size
+    # A fragment's header must be followed by its data.
+    stops = {b"mdat": size, b"moof": size - 8}
+    return any(stop > stops.get(kind, stop) for kind, _, stop in boxes(source))
+
+
+def _children(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     while len(data) >= 8:
         kind, start, stop = _header(data, len(data))
         yield kind, data[start:stop]
         data = data[stop:]
 
 
-def inside(data: memoryview, *path: bytes) -> dict[bytes, memoryview]:
-    boxes = dict(children(data))
-    return inside(boxes[path[0]], *path[1:]) if path else boxes
+def _inside(data: memoryview, *path: bytes) -> dict[bytes, memoryview]:
+    found = dict(_children(data))
+    return _inside(found[path[0]], *path[1:]) if path else found
 
 
-def rows(box: memoryview, dtype: str, columns: int) -> Ints:
-    count = int.from_bytes(box[4:8])
-    return np.frombuffer(box, dtype, count * columns, 8).astype(np.int64).reshape(-1, columns)
+def _after_dates(header: memoryview) -> int:
+    """The timescale of a movie or of media, or the id of a track."""
+    return struct.unpack_from(">I", header, 20 if header[0] else 12)[0]
 
 
-def _is_spliced(track: memoryview) -> bool:
-    """Whether an edit list shows several stretches of the track."""
-    if b"edts" not in inside(track):
-        return False
-    edits = inside(track, b"edts")[b"elst"]
-    layout = ">u8,>i8,>u4" if edits[0] else ">u4,>i4,>u4"
-    return int((np.frombuffer(edits, layout, int.from_bytes(edits[4:8]), 8)["f1"] >= 0).sum()) > 1
+def _columns(box: memoryview, dtype: str, count: int = 1) -> Ints:
+    rows = int.from_bytes(box[4:8])
+    return np.frombuffer(box, dtype, rows * count, 8).astype(np.int64).reshape(-1, count).T
 
 
-def samples(movie: memoryview, track_number: int, most: int) -> Samples:
-    """Every sample of a track, whatever its edit list hides."""
-    track = [box for kind, box in children(movie) if kind == b"trak"][track_number]
-    tables = inside(track, b"mdia", b"minf", b"stbl")
+def _spread(values: Ints, counts: Ints, total: int) -> Ints:
+    if counts.sum() != total:
+        raise NeedsFullScan
+    return np.repeat(values, counts)
+
+
+def track(source: Source, track_id: int | None = None) -> Track:
+    """The video track with this id, or the only one. All is empty if there is no such track."""
+    found = Track()
+    try:
+        start, stop = movie_span(source) or (0, 0)
+        movie = memoryview(source.read(start, stop - start))
+        (box,) = (
+            box
+            for kind, box in _children(movie)
+            if kind == b"trak"
+            and _inside(box, b"mdia")[b"hdlr"][8:12] == b"vide"
+            and track_id in (None, _after_dates(_inside(box)[b"tkhd"]))
+        )
+        tables = _inside(box, b"mdia", b"minf", b"stbl")
+        timescale = _after_dates(_inside(box, b"mdia")[b"mdhd"])
+        found = Track(timescale, int.from_bytes(tables[b"stsd"][4:8]))
+        found = found._replace(samples=int.from_bytes(tables[b"stsz"][8:12]))
+        if b"mvex" in _inside(movie) or found.descriptions != 1 or not timescale:
+            return found
+        if any(islice(boxes(source), _MOST_PLAIN_BOXES, None)):
+            return found
+        return found._replace(packets=_packets(source, tables, _edit(movie, box, timescale)))
+    except LazyClipError:
+        raise
+    except (NeedsFullScan, LookupError, ValueError, ArithmeticError, struct.error):
+        return found  # FFmpeg reads it, or says what is wrong.
+
+
+def _edit(movie: memoryview, track: memoryview, timescale: int) -> tuple[float, float]:
+    """The one stretch of the track's time that its edit list shows."""
+    if b"edts" not in _inside(track):
+        return -np.inf, np.inf
+    box = _inside(track, b"edts")[b"elst"]
+    edits = list(struct.iter_unpack(">Qqi" if box[0] else ">Iii", box[8:]))
+    duration, start, _ = edits.pop()
+    # Edits that start at -1 only delay the video.
+    if start < 0 or not duration or any(edit[1] != -1 for edit in edits):
+        raise NeedsFullScan
+    scale = _after_dates(_inside(movie)[b"mvhd"])
+    return start, start + (duration * timescale + scale // 2) // scale
+
+
+def _packets(
+    source: Source, tables: dict[bytes, memoryview], edit: tuple[float, float]
+) -> PacketTable:
+    """Every whole sample, even far from the edit: keyframes may not be where the table says."""
     one_size, count = struct.unpack_from(">II", tables[b"stsz"], 4)
-    descriptions = int.from_bytes(tables[b"stsd"][4:8])
-    if b"mvex" in inside(movie) or descriptions != 1 or _is_spliced(track) or count > most:
+    if not 0 < count <= MAX_FRAMES.value:
         raise NeedsFullScan
-    sizes = np.full(count, one_size) if one_size else rows(tables[b"stsz"][4:], ">u4", 1)[:, 0]
+    repeats, values = _columns(tables[b"stts"], ">i4", 2)
+    durations = _spread(values, repeats, count)
+    pts = dts = np.cumsum(durations) - durations
+    if b"ctts" in tables:
+        repeats, values = _columns(tables[b"ctts"], ">i4", 2)
+        pts = dts + _spread(values, repeats, count)
+
+    sizes = np.full(count, one_size) if one_size else _columns(tables[b"stsz"][4:], ">u4")[0]
     wide = b"co64" in tables
-    chunks = rows(tables[b"co64" if wide else b"stco"], ">u8" if wide else ">u4", 1)[:, 0]
-    firsts, lengths, _ = rows(tables[b"stsc"], ">u4", 3).T
+    (chunks,) = _columns(tables[b"co64" if wide else b"stco"], ">i8" if wide else ">u4")
+    firsts, lengths, _ = _columns(tables[b"stsc"], ">u4", 3)
     per_chunk = lengths[firsts.searchsorted(np.arange(1, len(chunks) + 1), "right") - 1]
-    runs = rows(tables[b"ctts"], ">i4", 2) if b"ctts" in tables else np.array([[count, 0]])
-    if per_chunk.sum() != count or runs[:, 0].sum() != count or runs[:, 0].min() < 0:
-        raise NeedsFullScan
+    heads = _spread(np.cumsum(per_chunk) - per_chunk, per_chunk, count)
     before = np.cumsum(sizes) - sizes
-    chunk_heads = np.repeat(np.cumsum(per_chunk) - per_chunk, per_chunk)
-    offsets = np.repeat(chunks, per_chunk) + before - before[chunk_heads]
-    return Samples(offsets, np.repeat(runs[:, 1], runs[:, 0]))
+    offsets = np.repeat(chunks, per_chunk) + before - before[heads]
+
+    flags = HIDDEN * ((pts < edit[0]) | (pts >= edit[1]))
+    flags[_columns(tables[b"stss"], ">u4")[0] - 1 if b"stss" in tables else slice(None)] |= KEY
+    cut = np.logical_or.accumulate((offsets < 0) | (offsets > source.stamp().size - sizes))
+    kept = ~cut & (sizes > 0)
+    if (durations[:-1] <= 0).any() or not kept.any():
+        raise NeedsFullScan
+    truncated = bool(cut[-1]) or is_cut(source)
+    return PacketTable(
+        offsets[kept], sizes[kept], flags[kept], pts[kept], dts[kept], truncated=truncated
+    )

@@ -109,13 +109,13 @@ def before_first_hole(table: PacketTable, packets: Ints, times: Ints, depth: int
     The cut may have taken B-frames that belong between the last frames that are left.
     """
     steps = np.diff(times)
-    if len(steps) < 2 or not depth:
+    if len(steps) < 2:
         return len(packets)
     # A lost frame can be shown before at most `depth` of the frames decoded ahead of it.
-    start = max(0, len(steps) - depth)
     if (table.pts[packets] == NO_TIME).any() or (np.diff(table.pts[packets]) < 0).any():
         # With no true times to show a hole, any of those frames may be out of place.
-        return start + 1 if (np.diff(packets) < 0).any() else len(packets)
+        return max(1, len(packets) - depth) if (np.diff(packets) < 0).any() else len(packets)
+    start = max(0, len(steps) - max(depth, 2))  # The cut may have taken the first B-pyramid.
     holes = np.flatnonzero(steps[start:] > 1.5 * np.median(steps))
     return start + int(holes[0]) + 1 if len(holes) else len(packets)
 

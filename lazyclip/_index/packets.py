@@ -1,4 +1,4 @@
-"""One pass of the demuxer: where each packet is, and what the container says of it."""
+"""One pass over a stream: where each packet is, and what its container and its bytes say of it."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
-from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from lazyclip._codec import compat
-from lazyclip._codec.base import Preamble
+from lazyclip._codec.base import CodecError, Preamble
 from lazyclip._codec.demux import open_container
-from lazyclip._index.bitstream import Inspector
+from lazyclip._codec.shortage import raise_if_short
+from lazyclip._index.bitstream import IRREGULAR, Inspector
 from lazyclip._index.index import DAMAGED, KEY, Ints
-from lazyclip._io.source import Source
-from lazyclip._runtime.settings import (
-    MAX_FRAMES,
-)
+from lazyclip._io.source import Source, is_shortage
+from lazyclip._runtime.settings import MAX_FRAMES
 
 HIDDEN = 1 << 11  # Decoded but not shown, by an edit list.
 _SUSPECT = 1 << 12  # The demuxer saw something amiss.
@@ -30,22 +29,26 @@ NO_TIME = np.iinfo(np.int64).min
 
 # How far after the position that a demuxer reports the packet's bytes may start.
 _HEADER_BYTES = 32
-_WITH_SIDE_DATA = ("h264", "hevc", "av1")
+_WITH_NEW_EXTRADATA = ("h264", "hevc", "av1")
+
+# A packet's bytes, position, flags, pts, dts and side data, as its container has them.
+_Claims = Iterator[tuple[bytes, int | None, int, int | None, int | None, dict[str, bytes]]]
 
 
 @dataclass
 class PacketTable:
-    """Packets in decoding order, from the first keyframe on."""
+    """Packets in decoding order."""
 
     offsets: Ints
     sizes: Ints
-    checksums: Ints
     flags: Ints
     pts: Ints
     dts: Ints
-    contiguous: bool
-    preambles: dict[int, Preamble]
-    stopped_early: bool = False
+    checksums: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # Once they are read.
+    preambles: dict[int, Preamble] = field(default_factory=dict)
+    contiguous: bool = True
+    truncated: bool = False
+    skipped: int = 0  # Packets before the first keyframe, which are left out.
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -56,22 +59,35 @@ class PacketTable:
                 setattr(self, name, value[:-1])
 
 
-def _from_first_keyframe(
-    container: InputContainer, stream: int, keyed: bool
-) -> Iterator[av.Packet]:
-    started = not keyed
-    packets = container.demux(container.streams[stream])
+def demux(container: Any, stream: int) -> Iterator[av.Packet]:
     with suppress(IndexError):  # PyAV trips at the very end if a stream appeared midway.
-        for number, packet in enumerate(packets):
-            if not number and not packet.is_keyframe:
-                # The parser unflags a damaged keyframe. Skipping its group would renumber the rest.
-                packet.is_keyframe = any(
-                    entry.is_keyframe and entry.timestamp in (packet.dts, packet.pts)
-                    for entry in compat.index_entries(packet.stream)[:1]
-                )
-            started = started or packet.is_keyframe
-            if started and packet.size:
-                yield packet
+        yield from (packet for packet in container.demux(container.streams[stream]) if packet.size)
+
+
+def _demuxed(source: Source, stream: VideoStream) -> _Claims:
+    context = stream.codec_context
+    names = ("palette",) * (context.pix_fmt == "pal8")
+    names += ("new_extradata",) * (context.codec.canonical_name in _WITH_NEW_EXTRADATA)
+    for number, packet in enumerate(demux(stream.container, stream.index)):
+        key = packet.is_keyframe
+        if not number and not key:
+            # The parser unflags a damaged keyframe. Skipping its group would renumber the rest.
+            with open_container(source, fflags="+noparse+nofillin") as unparsed:
+                key = any(first.is_keyframe for first in islice(demux(unparsed, stream.index), 1))
+        flags = KEY * key | HIDDEN * packet.is_discard | _SUSPECT * packet.is_corrupt
+        try:
+            side = compat.side_data(packet, names)
+        except av.FFmpegError as error:
+            raise_if_short(error, context.width, context.height)
+            raise CodecError("a damaged packet hides its palette from this PyAV") from error
+        yield bytes(packet), packet.pos, flags, packet.pts, packet.dts, side
+
+
+def _listed(file: BinaryIO, table: PacketTable) -> _Claims:
+    columns = (table.offsets, table.sizes, table.flags, table.pts, table.dts)
+    for offset, size, flags, pts, dts in zip(*(column.data for column in columns), strict=True):
+        file.seek(offset)
+        yield file.read(size), offset, flags, pts, dts, {}
 
 
 def _locate(file: BinaryIO, position: int | None, data: bytes) -> int:
@@ -88,62 +104,57 @@ def _locate(file: BinaryIO, position: int | None, data: bytes) -> int:
 
 
 def read_table(
-    source: Source, container: InputContainer, stream: VideoStream, inspector: Inspector | None
+    source: Source, stream: VideoStream, inspector: Inspector | None, listed: PacketTable | None
 ) -> PacketTable:
+    """Read the `listed` packets, or else those that the demuxer finds."""
     rows = array("q")
-    contiguous, stopped_early = True, False
-    preamble, preambles = Preamble(), {}
-    most = MAX_FRAMES.value
-    context = stream.codec_context
-    side_names: list[Any] = ["palette"] if context.pix_fmt == "pal8" else []
-    side_names += ["new_extradata"] if context.codec.canonical_name in _WITH_SIDE_DATA else []
+    contiguous, truncated, skipped = True, listed is not None and listed.truncated, 0
+    preamble = state = Preamble()
+    preambles, most = {}, MAX_FRAMES.value
     with source.open() as file:
-        packets = _from_first_keyframe(container, stream.index, keyed=inspector is not None)
+        claims = _demuxed(source, stream) if listed is None else _listed(file, listed)
         try:
-            for number, packet in enumerate(packets):
+            for number, (data, position, flags, pts, dts, side) in enumerate(claims):
                 if number >= most:
                     MAX_FRAMES.check(number + 1, source.name)
-                data, key, position = bytes(packet), packet.is_keyframe, packet.pos
-                flags = KEY * key | HIDDEN * packet.is_discard | _SUSPECT * packet.is_corrupt
-                state = preamble
+                if side:
+                    state = state._replace(**side)
                 if inspector is not None:
                     # The first packet of a run needs only what came before it.
-                    if key and inspector.headers != state.headers:
-                        state = state._replace(headers=inspector.headers)
-                    flags |= inspector.flags(data, key)
-                for name in side_names:
-                    if compat.HAS_SIDE_DATA and packet.has_sidedata(name):
-                        state = state._replace(**{name: bytes(packet.get_sidedata(name))})
+                    headers, claimed = inspector.headers, flags & KEY
+                    flags = flags & ~KEY | inspector.flags(data, bool(claimed))
+                    if claimed and not number and not flags & KEY:
+                        flags |= KEY | IRREGULAR  # It may be damaged, and must keep its number.
+                    if not rows and not flags & KEY:
+                        skipped += 1
+                        continue
+                    if flags & KEY and headers != state.headers:
+                        state = state._replace(headers=headers)
                 if state != preamble:
-                    preamble = preambles[number] = state
-                offset = _locate(file, position, data) if contiguous else -1
-                if offset < 0:
-                    contiguous, offset = False, position or (rows[-6] if rows else 0)
-                pts, dts = packet.pts, packet.dts
-                rows.extend(
-                    (
-                        offset,
-                        len(data),
-                        zlib.crc32(data),
-                        flags,
-                        NO_TIME if pts is None else pts,
-                        NO_TIME if dts is None else dts,
-                    )
-                )
+                    preamble = preambles[number - skipped] = state
+                offset = position or 0
+                if listed is None and contiguous and (offset := _locate(file, position, data)) < 0:
+                    contiguous = False
+                if not contiguous:
+                    offset = position or (rows[-6] if rows else 0)
+                pts, dts = NO_TIME if pts is None else pts, NO_TIME if dts is None else dts
+                rows.extend((offset, len(data), flags, pts, dts, zlib.crc32(data)))
         except av.FFmpegError as error:
-            if isinstance(error, OSError) and not rows:
+            if is_shortage(error) or (isinstance(error, OSError) and not rows):
                 raise
-            stopped_early = True
-    offsets, sizes, checksums, flag, pts_, dts_ = np.array(rows, np.int64).reshape(-1, 6).T.copy()
-    for suspect in np.flatnonzero(flag & _SUSPECT):
+            if isinstance(error, OSError):
+                source.read(rows[-6], rows[-5] + (8 << 20))  # Raises if the disk is to blame.
+            truncated = True
+    columns = np.array(rows, np.int64).reshape(-1, 6).T.copy()
+    table = PacketTable(*columns)
+    table.preambles, table.contiguous = preambles, contiguous
+    table.truncated, table.skipped = truncated, skipped
+    scattered = stream.container.format.name == "mpegts"
+    for suspect in np.flatnonzero(table.flags & _SUSPECT):
         # Joining transport streams upsets a counter, and the blame falls just before the keyframe.
-        if not (
-            container.format.name == "mpegts" and (flag[suspect + 1 : suspect + 3] & KEY).any()
-        ):
-            flag[suspect : suspect + (1 if contiguous else 2)] |= DAMAGED
-    return PacketTable(
-        offsets, sizes, checksums, flag, pts_, dts_, contiguous, preambles, stopped_early
-    )
+        if not (scattered and (table.flags[suspect + 1 : suspect + 3] & KEY).any()):
+            table.flags[suspect : suspect + (1 if contiguous else 2)] |= DAMAGED
+    return table
 
 
 class Numbered(NamedTuple):
@@ -155,21 +166,17 @@ class Numbered(NamedTuple):
     preamble: Preamble | None
 
 
-def replay(
-    source: Source, stream: int, table: PacketTable, keyed: bool, first: int = 0
-) -> Iterator[Numbered]:
+def replay(source: Source, stream: int, table: PacketTable, first: int = 0) -> Iterator[Numbered]:
     """The table's packets from `first` on."""
-    from_table = zip(range(first, len(table)), _payloads(source, stream, table, keyed, first))  # noqa: B905
-    for number, data in from_table:
+    payloads = _payloads(source, stream, table, first)
+    for number, data in zip(range(first, len(table)), payloads, strict=False):
         preamble = table.preambles.get(number)
         padded = memoryview(data + bytes(64))[: len(data)]
         key = bool(table.flags[number] & KEY)
         yield Numbered(padded, number, key, preamble and preamble._replace(headers=b""))
 
 
-def _payloads(
-    source: Source, stream: int, table: PacketTable, keyed: bool, first: int
-) -> Iterator[bytes]:
+def _payloads(source: Source, stream: int, table: PacketTable, first: int) -> Iterator[bytes]:
     if table.contiguous:
         with source.open() as file:
             for number in range(first, len(table)):
@@ -177,6 +184,4 @@ def _payloads(
                 yield file.read(int(table.sizes[number]))
     else:
         with open_container(source) as container:
-            for number, packet in enumerate(_from_first_keyframe(container, stream, keyed)):
-                if number >= first:
-                    yield bytes(packet)
+            yield from map(bytes, islice(demux(container, stream), table.skipped + first, None))

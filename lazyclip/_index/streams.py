@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -15,15 +15,21 @@ from av.video.stream import VideoStream
 from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, Packet, Picture
 from lazyclip._codec.pyav import to_av_packet
+from lazyclip._codec.shortage import raise_if_short
+from lazyclip._index import mp4
 from lazyclip._io.source import Source
+from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip.errors import InvalidVideoError
 
 # FFmpeg plays text files as terminal art.
 _TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")
-_PROGRESSIVE = (0, 1)  # AV_FIELD_UNKNOWN and AV_FIELD_PROGRESSIVE
+# FFmpeg cuts the samples of these into packets anew.
+_REPARSED = ("mpeg1video", "mpeg2video", "vc1")
 
 
-def choose(source: Source, container: InputContainer, wanted: int | None) -> VideoStream:
+def choose(
+    source: Source, container: InputContainer, wanted: int | None
+) -> tuple[VideoStream, Codec]:
     """Stream `wanted`, counted over all streams, or else the one FFmpeg thinks best."""
     videos = {
         stream.index: stream
@@ -46,11 +52,16 @@ def choose(source: Source, container: InputContainer, wanted: int | None) -> Vid
         raise InvalidVideoError(
             f"{source.name} uses a codec that PyAV's FFmpeg lacks. Re-encode it, say as H.264."
         )
-    return videos[wanted]
+    codec = _codec_of(videos[wanted])
+    MAX_FRAME_PIXELS.check(codec.width * codec.height, source.name)
+    # FFmpeg probed it by decoding. Short of memory, it leaves facts out and says nothing.
+    raise_if_short(None, codec.width, codec.height)
+    return videos[wanted], codec
 
 
-def codec_of(stream: VideoStream) -> Codec:
+def _codec_of(stream: VideoStream) -> Codec:
     context = stream.codec_context
+    context.thread_count = 1
     try:
         tag = context.codec_tag
     except UnicodeDecodeError:
@@ -69,22 +80,26 @@ def codec_of(stream: VideoStream) -> Codec:
     )
 
 
-def may_split_fields(stream: VideoStream) -> bool:
-    """Interlaced H.264 may give each field a packet of its own."""
-    context = stream.codec_context
-    return context.name == "h264" and compat.field_order(context) not in _PROGRESSIVE
+def track_of(source: Source, stream: VideoStream) -> mp4.Track:
+    """The stream as an MP4 track. It lists packets if they are all that a decoder needs."""
+    track, context = mp4.track(source, stream.id), stream.codec_context
+    # A still image in the same file can have the track's id.
+    same = track.samples == stream.frames and stream.time_base == Fraction(1, track.timescale or 1)
+    plain = same and context.name not in _REPARSED and context.pix_fmt != "pal8"
+    return track if plain else track._replace(packets=None)
 
 
 def _display_matrix(stream: VideoStream, packets: Iterable[Packet]) -> np.ndarray | None:
     """PyAV shows the container's matrix only on frames from the stream's own decoder."""
     context = stream.codec_context
-    context.thread_count = 1
     for packet in packets:
         context.flush_buffers()
-        with suppress(av.FFmpegError):
+        try:
             for frame in context.decode(to_av_packet(packet)) + context.decode(None):
                 side_data = frame.side_data.get("DISPLAYMATRIX")
                 return None if side_data is None else np.frombuffer(bytes(side_data), np.int32)
+        except av.FFmpegError as error:
+            raise_if_short(error, context.width, context.height)
     return None
 
 

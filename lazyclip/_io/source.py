@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import io
 import os
 import stat
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 from lazyclip.errors import InvalidVideoError, VideoAccessError, VideoNotFoundError
@@ -17,6 +20,32 @@ END_BYTES = 32 << 10
 
 class AccessDenied(VideoAccessError):
     """A server refused this process's credentials."""
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Of memory, threads or descriptors. That is a fact about the process, never about a file."""
+    codes = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE)
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) in codes
+
+
+@contextmanager
+def naming_shortages(name: str) -> Iterator[None]:
+    """Give a shortage the name of the file that was being read, and a remedy."""
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if not is_shortage(error) or f"{name} can't be read now" in str(error):
+            raise
+        if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
+            raise MemoryError(
+                f"{name} can't be read now: the process is out of memory. Free some, or raise its "
+                "limit (`ulimit -v`), and try again."
+            ) from error
+        raise VideoAccessError(
+            error.errno,
+            f"{name} can't be read now: the process is out of threads or file descriptors. Close "
+            "some, or raise its limits (`ulimit -u` and `ulimit -n`), and try again.",
+        ) from error
 
 
 class Stamp(NamedTuple):
@@ -54,6 +83,12 @@ class Source(ABC):
     def open(self) -> BinaryIO:
         """A seekable file for a demuxer, which the caller closes."""
 
+    def keep(self, start: int, count: int) -> None:  # noqa: B027
+        """Have these bytes at hand for later reads, if each read is a request."""
+
+    def kept_at(self, start: int) -> memoryview:
+        return memoryview(b"")
+
     def read(self, start: int, count: int) -> bytes:
         buffer = memoryview(bytearray(count))
         return bytes(buffer[: self.read_into(start, buffer)])
@@ -67,6 +102,9 @@ class LocalFile(Source):
         self.name = name or path
 
     def _explain(self, error: OSError) -> VideoAccessError:
+        if is_shortage(error):
+            with naming_shortages(self.name):
+                raise error
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return VideoNotFoundError(
                 f"{self.name} does not exist. Check the path; if the data has moved, call "
@@ -125,5 +163,6 @@ def fingerprint(source: Source, size: int) -> bytes:
     """Eight bytes that a copy shares, from the file's size and both of its ends."""
     head = min(size, END_BYTES)
     tail = min(size - head, END_BYTES)
+    source.keep(size - tail, tail)
     ends = source.read(0, head) + (source.read(size - tail, tail) if tail else b"")
     return hashlib.blake2b(size.to_bytes(8, "little") + ends, digest_size=8).digest()

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import os
 import uuid
+import weakref
 from contextlib import suppress
+from pathlib import Path
 
 from lazyclip._runtime.settings import cache_root
 
@@ -22,17 +26,37 @@ def store(name: str, data: bytes, alias: str | None = None) -> bool:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        draft.replace(path)
-        if alias is not None:
-            try:
-                os.link(path, draft)
-            except OSError:
+        for target in [path] if alias is None else [path, cache_root() / alias]:
+            if not _link(path, target, data):
                 draft.write_bytes(data)
-            draft.replace(cache_root() / alias)
+                if not _link(draft, target, data):
+                    draft.replace(target)
     except OSError:
         return False
     finally:
         with suppress(OSError):
             draft.unlink()
     return True
+
+
+def _link(existing: Path, target: Path, data: bytes) -> bool:
+    """Leave an equal file in place: on NFS, replacing it would take it from under its mappings."""
+    with suppress(OSError):
+        with suppress(FileExistsError):
+            os.link(existing, target)
+        return target.read_bytes() == data
+    return False
+
+
+def map_file(descriptor: int, size: int) -> memoryview | None:
+    """A read-only mapping, if the system grants one. `mmap.mmap` would hold a descriptor open."""
+    if os.name != "posix":
+        return None
+    libc, length = ctypes.CDLL(None), ctypes.c_size_t(size)
+    libc.mmap.restype = ctypes.c_ssize_t
+    start = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, ctypes.c_int64(0))
+    if start == -1:
+        return None
+    pages = (ctypes.c_char * size).from_address(start)
+    weakref.finalize(pages, libc.munmap, ctypes.c_void_p(start), length).atexit = False
+    return memoryview(pages).cast("B").toreadonly()

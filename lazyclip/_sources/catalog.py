@@ -12,7 +12,6 @@ then stands in for the digest, and every response must match it.
 from __future__ import annotations
 
 import threading
-import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -21,12 +20,12 @@ from lazyclip._codec import decoders
 from lazyclip._index import cache as index_cache
 from lazyclip._index.download import scan_copy
 from lazyclip._index.header import index_from_tables
-from lazyclip._index.index import Index
+from lazyclip._index.index import KEY, Index
 from lazyclip._index.scan import scan
 from lazyclip._io import paths, remote
 from lazyclip._io.locate import open_source
 from lazyclip._io.remote import IndexedSource, RemoteSource
-from lazyclip._io.source import END_BYTES, Source, Stamp, fingerprint
+from lazyclip._io.source import END_BYTES, Source, Stamp, fingerprint, is_shortage, naming_shortages
 from lazyclip._runtime import memory
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import per_process, warn_once
@@ -43,11 +42,12 @@ from lazyclip.errors import (
 MEMORY_BYTES = 512 << 20
 # The fingerprint has fetched all of a remote file this small, so a scan is free.
 SCANNED_UP_TO_BYTES = 2 * END_BYTES
+# How many keyframes from the start the first listed one is looked for, on behalf of old references.
+_MOST_UNLISTED = 64
 
-_open: Lru[FrameSource] = Lru(MEMORY_BYTES)
-_fingerprints: Lru[bytes] = Lru(1 << 15)
-_scanned: Lru[Address] = Lru(1 << 15)
-_rescanned: weakref.WeakKeyDictionary[Video, Video] = weakref.WeakKeyDictionary()
+opened = per_process(lambda: Lru[FrameSource](MEMORY_BYTES), inherited=True)
+_fingerprints = per_process(lambda: Lru[bytes](1 << 15), inherited=True)
+_scanned = per_process(lambda: Lru[Address](1 << 15), inherited=True)
 _scan_locks = per_process(lambda: [threading.Lock() for _ in range(256)])
 
 
@@ -58,7 +58,7 @@ def relocate(old_prefix: paths.PathLike, new_prefix: paths.PathLike) -> None:
     as they are, and a file in the new place must have the content they were built on.
     """
     paths.add_move(old_prefix, new_prefix)
-    _open.clear()
+    opened().clear()
 
 
 def clear_video_decoder_cache() -> None:
@@ -66,17 +66,15 @@ def clear_video_decoder_cache() -> None:
     memory.release()
     decoders.close_idle()
     remote.release()
-    _open.clear()
+    opened().clear()
 
 
 def _fingerprint(source: Source, stamp: Stamp) -> bytes:
     key = (source.name, stamp)
-    found = _fingerprints.get(key)
-    if found is None or (source.remote and not stamp.version):
-        if isinstance(source, RemoteSource):
-            source.keep(max(0, stamp.size - END_BYTES), END_BYTES)
+    found = _fingerprints().get(key)
+    if found is None or not stamp.version:
         found = fingerprint(source, stamp.size)
-        _fingerprints.put(key, found)
+        _fingerprints().put(key, found)
     return found
 
 
@@ -119,11 +117,12 @@ def _key(address: Address, stamp: Stamp) -> index_cache.Key:
     return address.path, tuple(stamp), address.fingerprint, address.stream
 
 
-def _store(index: Index, address: Address, stamp: Stamp) -> None:
-    """`address` has the file's tag for a digest, if it has one."""
+def _store(index: Index, address: Address, stamp: Stamp) -> Index:
+    """Return the cache's copy, which processes share. `address` has the file's tag, if any."""
     for digest in {address.digest, index.digest} - {UNKNOWN} or {UNKNOWN}:
         content = (address.fingerprint, digest, address.stream)
         index_cache.store(index, _key(address, stamp), None if digest == UNKNOWN else content)
+    return index_cache.load(_key(address, stamp)) or index
 
 
 def _scan_lock(path: str) -> threading.Lock:
@@ -142,35 +141,35 @@ def _identify(source: Source, stream: int | None, may_scan: bool) -> tuple[Addre
     stamp = source.stamp()
     address = Address(source.name, stream, _fingerprint(source, stamp), _tag(source, stamp))
     key = _key(address, stamp)
-    with _scan_lock(source.name):
-        known = _scanned.get(key)
-        if known and isinstance(video := _open.get(known), Video) and video.name == source.name:
+    with _scan_lock(source.name), naming_shortages(source.name):
+        known = _scanned().get(key)
+        if known and isinstance(video := opened().get(known), Video) and video.name == source.name:
             return known, video
         index = index_cache.load(key)
         if index is None:
             index = _build_index(source, stream, stamp, may_scan)
             if index is None:
                 return address, None
-            _store(index, address, stamp)
+            index = _store(index, address, stamp)
         if index.digest != UNKNOWN:
             address = address._replace(digest=index.digest)
         video = _video(source, index, address, remote.tag_of(stamp))
-        _scanned.put(key, address)
-        _open.put(address, video, min(video.nbytes, MEMORY_BYTES))
+        _scanned().put(key, address)
+        keep_open(address, video)
     return address, video
 
 
 def best_known(video: Video) -> Video:
     """`video`, or the one that `scan_in_full` has put in its place."""
-    return _rescanned.get(video, video)
+    return video.scanned or video
 
 
 def scan_in_full(video: Video) -> None:
     """Scan a remote video whose packets are not what its sample tables led us to assume."""
     held = video.source
     assert isinstance(held, IndexedSource)
-    with _scan_lock(video.name):
-        if video in _rescanned:
+    with _scan_lock(video.name), naming_shortages(video.name):
+        if video.scanned:
             return
         stamp, source = held.stamp(), RemoteSource(video.name)
         if source.stamp() != stamp or _fingerprint(source, stamp) != held.fingerprint:
@@ -179,18 +178,18 @@ def scan_in_full(video: Video) -> None:
         index = index_cache.load(_key(address, stamp))  # Another process may have scanned it.
         if index is None or not index.verified:
             index = scan_copy(source, video.index.stream)
-        _store(index, address, stamp)
+        index = _store(index, address, stamp)
         before, after = (known.offsets[known.packets] for known in (video.index, index))
         # A table that only had the order wrong gave no frame: `inspection` sees to that.
         if not np.array_equal(np.sort(before), np.sort(after)):
-            _open.clear()
+            opened().clear()
             raise InvalidVideoError(
                 f"{video.name} has {len(index)} frames, but its sample tables list "
                 f"{len(video.index)}, so frames read from it so far may be misnumbered. It is now "
                 "fully indexed: rebuild the references."
             )
         scanned = _video(source, index, address, remote.tag_of(stamp))
-        _rescanned[video] = replace(video, source=scanned.source, index=index)
+        video.scanned = replace(video, source=scanned.source, index=index)
 
 
 def describe(path: paths.PathLike, stream: int | None = None) -> tuple[Address, Video]:
@@ -213,8 +212,9 @@ def whereabouts(address: Address) -> str:
                 return place
         except VideoNotFoundError:
             continue
-        except LazyClipError:
-            pass
+        except LazyClipError as error:
+            if is_shortage(error):
+                raise
         existing.append(place)
     return (existing or places)[0]
 
@@ -252,15 +252,18 @@ def _reopen(address: Address) -> Video:
         assert video is not None
         if tagged or digest == UNKNOWN or video.index.digest in (UNKNOWN, digest):
             return video
+        # Earlier releases began a video at the first keyframe that its container listed. Their
+        # references have the digest of the frames from there on, and keep meaning those.
+        keyframes = video.index.flags[video.index.packets] & KEY
+        for first in np.flatnonzero(keyframes)[:_MOST_UNLISTED].tolist():
+            if (index := video.index.from_frame(first)).digest == digest:
+                index_cache.store(index, (address.fingerprint, digest, address.stream), None)
+                return replace(video, index=index)
     raise VideoChangedError(
         f"{source.name} has changed since the reference was built, so its frames may be other "
         "ones. Restore the original file, or rebuild the references."
     )
 
 
-def already_open(address: Address) -> FrameSource | None:
-    return _open.get(address)
-
-
 def keep_open(address: Address, source: FrameSource) -> None:
-    _open.put(address, source, min(source.nbytes, MEMORY_BYTES))
+    opened().put(address, source, min(source.nbytes, MEMORY_BYTES))

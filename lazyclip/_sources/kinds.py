@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from lazyclip._io.progress import map_files
 from lazyclip._sources import catalog
@@ -22,7 +23,7 @@ _OPENERS: dict[int, Callable[[Address], FrameSource]] = {
 
 
 def open_address(address: Address) -> FrameSource:
-    source = catalog.already_open(address)
+    source = catalog.opened().get(address)
     if source is None:
         if address.kind not in _OPENERS:
             raise UsageError(
@@ -37,7 +38,12 @@ def open_all(
     videos: Sequence[Address | FrameSource], threads: int | None = None
 ) -> list[FrameSource]:
     """Open addresses, in parallel where they need an index loaded or built."""
-    known = [v if isinstance(v, FrameSource) else catalog.already_open(v) for v in videos]
-    cold = list({v: None for v, k in zip(videos, known, strict=True) if k is None})
-    opened = dict(zip(cold, map_files(open_address, cold, threads), strict=True))  # type: ignore[arg-type]
-    return [k or opened[v] for v, k in zip(videos, known, strict=True)]
+    found: list[Any] = [*map(catalog.opened().get, videos)]
+    if None in found:
+        pairs = list(zip(videos, found, strict=True))
+        cold = list({v: None for v, k in pairs if k is None and isinstance(v, Address)})
+        opened: dict[Any, Any] = dict(
+            zip(cold, map_files(open_address, cold, threads), strict=True)
+        )
+        found = [known or opened.get(video, video) for video, known in pairs]
+    return found

@@ -6,22 +6,18 @@ The header's sample tables have the same times, for a few small reads.
 
 from __future__ import annotations
 
-import struct
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyclip._index.index import Ints
-from lazyclip._index.mp4 import NeedsFullScan, children, inside, movie_box, rows
+from lazyclip._index import mp4
+from lazyclip._index.index import KEY, Ints
+from lazyclip._index.packets import HIDDEN
 from lazyclip._io.locate import open_source
 from lazyclip._io.source import Source
-from lazyclip._runtime.settings import (
-    MAX_FRAMES,
-)
 from lazyclip._sources import catalog
 from lazyclip._sources.address import Address
-from lazyclip.errors import LazyClipError
 
 
 class Timeline(NamedTuple):
@@ -40,48 +36,13 @@ def look(path: str) -> tuple[Address, Timeline]:
 
 
 def from_header(source: Source) -> Timeline | None:
-    """None unless this is a whole MP4 with one video track, which shows all its samples."""
-    try:
-        return _timeline(movie_box(source))
-    except LazyClipError:
-        raise
-    except (NeedsFullScan, IndexError, KeyError, ValueError, ZeroDivisionError, struct.error):
-        return None  # The scan says what is wrong.
-
-
-def _timescale(header: memoryview) -> int:
-    return struct.unpack_from(">I", header, 20 if header[0] else 12)[0]
-
-
-def _per_sample(box: memoryview, samples: int) -> Ints:
-    counts, values = rows(box, ">i4", 2).T
-    if counts.sum() != samples:
-        raise NeedsFullScan
-    return np.repeat(values, counts)
-
-
-def _timeline(movie: memoryview) -> Timeline | None:
-    tracks = [box for kind, box in children(movie) if kind == b"trak"]
-    (track,) = (box for box in tracks if inside(box, b"mdia")[b"hdlr"][8:12] == b"vide")
-    tables = inside(track, b"mdia", b"minf", b"stbl")
-    samples = int.from_bytes(tables[b"stsz"][8:12])
-    if not 0 < samples <= MAX_FRAMES.value:
+    """None unless this is a whole MP4 with one video track, whose tables raise no doubt."""
+    track = mp4.track(source)
+    if (table := track.packets) is None or table.truncated or not table.flags[0] & KEY:
         return None
-    durations = _per_sample(tables[b"stts"], samples)
-    ticks = np.cumsum(durations) - durations
-    if b"ctts" in tables:
-        ticks += _per_sample(tables[b"ctts"], samples)
-    keys = rows(tables[b"stss"], ">u4", 1)[:, 0] - 1 if b"stss" in tables else np.arange(samples)
-    shown = np.sort(ticks)
-    if keys[0] or ticks[0] != shown[0] or not np.diff(shown).all():
+    visible = table.flags & HIDDEN == 0
+    shown = np.sort(table.pts[visible])
+    if not len(shown) or shown[0] < table.pts[0] or not np.diff(shown).all():
         return None
-    scale = _timescale(inside(track, b"mdia")[b"mdhd"])
-    if b"edts" in inside(track):
-        edits = inside(track, b"edts")[b"elst"]
-        layout = ">Qqi" if edits[0] else ">Iii"
-        # Edits that start at -1 only delay the video.
-        ((duration, start, _),) = (e for e in struct.iter_unpack(layout, edits[8:]) if e[1] != -1)
-        stop = start + duration * scale / _timescale(inside(movie)[b"mvhd"])
-        if start > shown[0] or stop < shown[-1] + 1:
-            return None
-    return Timeline((shown - shown[0]) * (1 / scale), shown.searchsorted(np.sort(ticks[keys])))
+    keyframes = shown.searchsorted(np.sort(table.pts[visible & (table.flags & KEY != 0)]))
+    return Timeline((shown - shown[0]) * (1 / track.timescale), np.union1d(0, keyframes))

@@ -19,8 +19,10 @@ pytestmark = [
 PLAYABLE = [name for name, entry in EXPECTED.items() if entry != "error"]
 NEED_A_SCAN = {
     "concat_mixed.mp4",
+    "depth12.mp4",  # This and the next HEVC file have many open GOPs.
     "fragmented.mp4",
     "h264_intra_refresh.mp4",
+    "hevc_gop3.mp4",
     "resized.mp4",
     "truncated_moov_front.mp4",
     "zeroed_frames.mp4",

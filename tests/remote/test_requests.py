@@ -205,6 +205,6 @@ class TestRangeCache:
 def test_stored_references_open_on_a_machine_with_no_cache(server, long, tmp_path, monkeypatch):
     monkeypatch.setenv("LAZYCLIP_CACHE", str(tmp_path / "other"))
     lazyclip.clear_video_decoder_cache()
-    catalog._fingerprints.clear()
+    catalog._fingerprints().clear()
     assert numbers(long[700].decode()) == 100
     assert server.take()[1] < 200_000
