@@ -112,11 +112,11 @@ def play(path):
     return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
 
 
-def run_python(code, *args, timeout=400, **env):
+def run_python(code, *args, timeout=400, python=sys.executable, **env):
     """Run code in a fresh process that can import this module, and return what it printed."""
     path = os.pathsep.join([str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH", "")])
     done = subprocess.run(
-        [sys.executable, "-c", code, *map(str, args)],
+        [python, "-c", code, *map(str, args)],
         env=os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in env.items()},
         capture_output=True,
         text=True,
