@@ -9,6 +9,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,6 +59,7 @@ def read(folder):
 
 
 def store(folder):
+    folder = Path(folder)
     use_cache(folder / "cache")
     refs = {}
     for path in FILES:
@@ -75,6 +77,7 @@ def store(folder):
 
 
 def check(own):
+    own = Path(own)
     for folder in set(own.parent.iterdir()) - {own}:
         expected = torch.load(folder / "frames.pt")
         assert len(expected) >= len(FILES) + len(CODINGS) - 2
