@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import math
 import os
@@ -20,6 +21,11 @@ from lazyclip._runtime.settings import REMOTE_CONCURRENCY
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_NO_THREAD = (
+    "The system refused a new thread. Raise the limit on processes or memory, or lower "
+    "num_threads or LAZYCLIP_REMOTE_CONCURRENCY."
+)
 
 _granted = per_process(list[int])
 
@@ -84,7 +90,12 @@ class Pool:
         with self._lock:
             if len(self._threads) < size:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError as error:
+                    if isinstance(error.__context__, KeyboardInterrupt):
+                        raise error.__context__ from None  # It upset a lock inside `start`.
+                    raise OSError(errno.EAGAIN, _NO_THREAD) from None
                 self._threads.append(thread)
         self._tasks.put(task)
 
