@@ -34,7 +34,7 @@ def forget(*, disk=False):
     """Leave nothing that a new process, or with `disk` a new machine, would not have."""
     lazyclip.clear_video_decoder_cache()
     address.unpack.cache_clear()
-    paths._long_paths.clear()
+    paths._long_paths().clear()
     if disk:
         shutil.rmtree(cache_root(), ignore_errors=True)
 

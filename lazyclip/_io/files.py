@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import json
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from lazyclip._io.locate import open_source
+from lazyclip._io.replies import raise_if_short
 from lazyclip._io.source import Source
 from lazyclip.errors import BackendError, InvalidVideoError, LazyClipError, VideoNotFoundError
 
 T = TypeVar("T")
-
-# str.splitlines would also break at characters that JSON allows inside a string.
-_NEWLINE = re.compile(r"\r\n|\r|\n")
 
 
 def arrow() -> Any:
@@ -77,7 +75,8 @@ def read_json(path: str) -> dict[str, Any]:
 def read_json_lines(path: str, parse: Callable[[dict[str, Any]], T]) -> list[T]:
     """What `parse` makes of each line. Its failures are blamed on that line."""
     parsed = []
-    for number, line in enumerate(_NEWLINE.split(_text(path)), 1):
+    # str.splitlines would also break at characters that JSON allows inside a string.
+    for number, line in enumerate(io.StringIO(_text(path), newline=None), 1):
         # Files joined with `cat` keep a byte order mark at each seam.
         if line := line.lstrip("\ufeff").strip():
             with expecting(f"{path}, line {number},"):
@@ -109,6 +108,7 @@ def open_parquet(source: Source, metadata: Any = None) -> Iterator[Any]:
     except LazyClipError:
         raise
     except (pa.ArrowException, OSError) as error:
+        raise_if_short(error, source.name)
         _refuse_placeholder(source.name, source.read(0, 64))
         raise InvalidVideoError(
             f"{source.name} is not a whole parquet file ({str(error).strip()}). Copy or "

@@ -6,14 +6,14 @@ import hashlib
 import json
 import os
 import re
-import warnings
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from lazyclip._io import urls
 from lazyclip._runtime import cache_folder
+from lazyclip._runtime.process import per_process, warn_once
 from lazyclip._runtime.settings import cache_root
-from lazyclip.errors import LazyClipWarning, UsageError, VideoNotFoundError
+from lazyclip.errors import UsageError, VideoNotFoundError
 
 PathLike = str | bytes | os.PathLike
 
@@ -23,7 +23,7 @@ DIGEST_BYTES = 16
 _MOVES = "LAZYCLIP_RELOCATE"
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
-_long_paths: dict[bytes, bytes] = {}
+_long_paths = per_process(dict[bytes, bytes], inherited=True)
 
 
 def is_url(path: str) -> bool:
@@ -60,29 +60,27 @@ def _digest(path: bytes) -> bytes:
 def shorten(path: bytes) -> bytes:
     """Return a digest that `lengthen` resolves, in this process or through the cache folder."""
     digest = _digest(path)
-    first_time = digest not in _long_paths
-    _long_paths[digest] = path
+    _long_paths()[digest] = path
     name = f"paths/{digest.hex()}"
-    if cache_folder.load(name) != path and not cache_folder.store(name, path) and first_time:
-        warnings.warn(
+    if cache_folder.load(name) != path and not cache_folder.store(name, path):
+        warn_once(
+            name,
             f"{os.fsdecode(path)} is too long to fit in a reference, and {cache_root()} "
             "is not writable, so other processes can't resolve it. Point LAZYCLIP_CACHE at a "
             "writable folder, or reach the file through a shorter symbolic link.",
-            LazyClipWarning,
-            stacklevel=2,
         )
     return digest
 
 
 def lengthen(digest: bytes, ending: bytes) -> bytes:
-    path = _long_paths.get(digest) or cache_folder.load(f"paths/{digest.hex()}")
+    path = _long_paths().get(digest) or cache_folder.load(f"paths/{digest.hex()}")
     if path is None or _digest(path) != digest:
         raise VideoNotFoundError(
             f"...{os.fsdecode(ending)}: the path was too long to fit in the reference, and the "
             f"cache folder {cache_root()} does not list it. Call "
             "VideoClipRef.from_file(path) on that file once; stored references then work again."
         )
-    _long_paths[digest] = path
+    _long_paths()[digest] = path
     return path
 
 

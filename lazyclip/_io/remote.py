@@ -6,37 +6,30 @@ import hashlib
 import io
 import random
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
-from lazyclip._io import stores
+from lazyclip._io import replies, stores
 from lazyclip._io.ranges import BLOCK_BYTES, RangeCache
-from lazyclip._io.replies import WHOLE_BYTES, Denied, Failure, Missing, Reply, Transient
+from lazyclip._io.replies import Denied, Failure, Missing, Reply, Throttled, Transient
 from lazyclip._io.source import END_BYTES, AccessDenied, Source, Stamp
 from lazyclip._runtime.lru import Lru
-from lazyclip._runtime.settings import (
-    REMOTE_ATTEMPTS,
-)
-from lazyclip.errors import (
-    LazyClipError,
-    LazyClipWarning,
-    VideoAccessError,
-    VideoChangedError,
-    VideoNotFoundError,
-)
+from lazyclip._runtime.process import per_process, warn_once
+from lazyclip._runtime.settings import REMOTE_ATTEMPTS
+from lazyclip.errors import LazyClipError, VideoAccessError, VideoChangedError, VideoNotFoundError
 
 R = TypeVar("R")
 
 FIRST_WAIT_SECONDS = 0.1
 _LONGEST_WAIT_SECONDS = 30.0
+_QUOTA_WAIT_SECONDS = 900  # In all, for one request: three of the Hub's windows.
 _FILE_BUFFER_BYTES = 256 << 10
 # Part of the stored format: it marks a reference's digest as that of a stamp, not of packets.
 _TAG_MARK = b"\xffv1"
 
 _random = random.SystemRandom()  # Differs between forked workers, and uses no seeded state.
 # Whole files, from servers that ignore Range.
-_whole: Lru[bytes] = Lru(4 * WHOLE_BYTES)
+_whole = per_process(lambda: Lru[bytes](4 * replies.WHOLE_BYTES), inherited=True)
 
 
 def tag_of(stamp: Stamp) -> bytes:
@@ -50,7 +43,7 @@ def is_tag(digest: bytes) -> bool:
 
 
 def release() -> None:
-    _whole.clear()
+    _whole().clear()
     stores.forget()
 
 
@@ -67,6 +60,11 @@ def _explain(url: str, failure: Failure, attempts: int) -> VideoAccessError:
         return VideoNotFoundError(
             f"{url} does not exist ({failure}). Check the URL; if the data has moved, call "
             "lazyclip.relocate(old_prefix, new_prefix)."
+        )
+    if isinstance(failure, Throttled):
+        return VideoAccessError(
+            f"{url} can't be read: the server's quota of requests is spent ({failure}) for more "
+            f"than the {_QUOTA_WAIT_SECONDS} s that lazyclip waits. Log in, or download the data."
         )
     stores.forget(url)  # The user may now correct the configuration.
     if isinstance(failure, Denied):
@@ -89,30 +87,39 @@ def _explain(url: str, failure: Failure, attempts: int) -> VideoAccessError:
 
 def _retrying(url: str, request: Callable[[stores.Store], R]) -> R:
     store, attempts = stores.store_for(url), REMOTE_ATTEMPTS.value
-    for attempt in range(1, attempts + 1):
+    attempt, waited = 1, 0.0
+    while True:
         try:
             return request(store)
-        except (LazyClipError, MemoryError):
+        except LazyClipError:
             raise
         except Exception as error:
+            replies.raise_if_short(error, url)
             failure = error if isinstance(error, Failure) else store.classify(error)
-        if not isinstance(failure, Transient) or attempt == attempts:
+        if isinstance(failure, Throttled):
+            wait = failure.wait_seconds + 1  # The server rounds down.
+            if (waited := waited + wait) > _QUOTA_WAIT_SECONDS:
+                break
+            until = time.time() + wait
+            warn_once(
+                ("quota", until // 60),
+                f"{url}: the server's quota of requests is spent. Waiting {wait:.0f} s, until "
+                f"{time.ctime(until)}. To avoid such waits, log in, or download the data.",
+            )
+        elif isinstance(failure, Transient) and attempt < attempts:
+            backoff = FIRST_WAIT_SECONDS * 2 ** min(attempt - 1, 16) * _random.uniform(0.5, 1)
+            wait = min(max(backoff, failure.wait_seconds), _LONGEST_WAIT_SECONDS)
+            attempt += 1
+        else:
             break
-        backoff = FIRST_WAIT_SECONDS * 2 ** min(attempt - 1, 16) * _random.uniform(0.5, 1)
-        time.sleep(min(max(backoff, failure.wait_seconds), _LONGEST_WAIT_SECONDS))
+        time.sleep(wait)
     # Raised out here, so that the library's exception, which may quote a secret, is not chained.
-    raise _explain(url, failure, attempts)
+    raise _explain(url, failure, attempt)
 
 
 def list_urls(folder: str) -> list[str]:
-    def request(store: stores.Store) -> list[str]:
-        try:
-            return store.list(folder)
-        except NotImplementedError:
-            return []
-
     try:
-        return sorted(_retrying(folder, request))
+        return sorted(_retrying(folder, lambda store: store.list(folder)))
     except (VideoNotFoundError, AccessDenied):
         return []
 
@@ -144,18 +151,18 @@ class RemoteSource(Source):
             return reply  # Past the end, where servers don't say the version.
         self._accept(reply.stamp)
         if len(reply.data) == reply.stamp.size > stop - start:
-            _whole.put((self.name, tag_of(reply.stamp)), reply.data, len(reply.data))
-            warnings.warn(
-                f"The server of {'/'.join(self.name.split('/')[:3])} ignores Range requests, so "
-                "whole files are fetched. Serve them from one that supports ranges.",
-                LazyClipWarning,
-                stacklevel=1,
+            _whole().put((self.name, tag_of(reply.stamp)), reply.data, len(reply.data))
+            server = "/".join(self.name.split("/")[:3])
+            warn_once(
+                ("ranges", server),
+                f"The server of {server} ignores Range requests, so whole files are fetched. "
+                "Serve them from one that supports ranges.",
             )
         return reply
 
     def _fetch(self, start: int, stop: int) -> bytes:
         """One request, unless the server caps the length of its responses."""
-        if whole := _whole.get((self.name, self._tag)):
+        if whole := _whole().get((self.name, self._tag)):
             return whole[start:stop]
         parts = []
         while start < stop:
@@ -168,6 +175,7 @@ class RemoteSource(Source):
 
     def stamp(self) -> Stamp:
         if self._stamp is None:
+            stores.links().put(self.name, "")  # An old link leads to the old version.
             # A GET, because a signed URL allows no HEAD, and the first bytes are wanted next.
             reply = self._request(0, END_BYTES)
             self._kept.append((0, reply.data[:END_BYTES]))
@@ -191,7 +199,7 @@ class RemoteSource(Source):
     @property
     def is_whole(self) -> bool:
         """Whether the server sent the whole file unasked."""
-        return _whole.get((self.name, self._tag)) is not None
+        return _whole().get((self.name, self._tag)) is not None
 
     def read(self, start: int, count: int) -> bytes:
         stop = min(start + count, self.stamp().size)

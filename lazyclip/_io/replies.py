@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from lazyclip._io.source import Stamp
 
 # The largest object that is taken whole from a server that ignores Range.
 WHOLE_BYTES = 64 << 20
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Reply(NamedTuple):
@@ -36,15 +39,41 @@ class Transient(Failure):
         self.wait_seconds = wait_seconds
 
 
-def failure_for(status: int, retry_after: str = "") -> Failure:
+class Throttled(Transient):
+    """A quota is spent, and the server says when it is renewed."""
+
+
+def failure_for(status: int, headers: Mapping[str, str]) -> Failure:
+    """`headers` must find a name in lower case."""
     cause = f"the server answered {status}"
     if status in (404, 410):
         return Missing(cause)
     if status in (401, 403):
         return Denied(cause)
-    if status in (408, 429) or status >= 500:
-        return Transient(cause, float(retry_after) if retry_after.isdecimal() else 0.0)
-    return Failure(cause)
+    if status not in (408, 429) and status < 500:
+        return Failure(cause)
+    # As in `RateLimit: "resolvers";r=0;t=55`: no requests remain for the next 55 seconds.
+    waits = re.findall(r";\s*r=0\s*;\s*t=(\d+)", headers.get("ratelimit", ""))
+    waits += re.findall(r"^\d+$", headers.get("retry-after", ""))
+    kind = Throttled if waits and status == 429 else Transient
+    return kind(cause, max(map(float, waits), default=0))
+
+
+def raise_if_short(error: BaseException | None, url: str) -> None:
+    """Raise the shortage behind a client's `error`, if there is one: the store is not to blame."""
+    while error is not None:
+        code = errno.EAGAIN if "start new thread" in str(error) else None
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
+            code = error.errno
+        if isinstance(error, MemoryError) or code == errno.ENOMEM:
+            raise MemoryError(f"Out of memory while reading {url}. Free some.") from None
+        if code:
+            raise OSError(
+                code,
+                f"This process is out of threads or descriptors for {url} ({os.strerror(code)}). "
+                "Raise `ulimit -u` or `ulimit -n`, or lower LAZYCLIP_REMOTE_CONCURRENCY.",
+            ) from None
+        error = error.__cause__ or error.__context__
 
 
 def check_length(length: int) -> None:
@@ -56,8 +85,7 @@ def check_length(length: int) -> None:
 
 
 def reply_from(headers: Mapping[str, str], data: bytes, asked_start: int) -> Reply:
-    """Check a successful HTTP response against its own headers."""
-    headers = {name.lower(): value for name, value in headers.items()}
+    """Check a successful HTTP response against its own headers, looked up in lower case."""
     version = headers.get("etag", "").removeprefix("W/") or headers.get("last-modified", "")
     if "content-range" not in headers:
         encoded = headers.get("content-encoding", "identity") != "identity"

@@ -6,11 +6,19 @@ object arrived. So the common stores are asked one level down, with fsspec's own
 
 from __future__ import annotations
 
+import asyncio
+import base64
+import netrc
 import os
+import string
 import threading
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from lazyclip._io import urls
 from lazyclip._io.replies import (
@@ -21,15 +29,13 @@ from lazyclip._io.replies import (
     Transient,
     check_length,
     failure_for,
+    raise_if_short,
     reply_from,
 )
 from lazyclip._io.source import Stamp
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import no_fork, per_process
-from lazyclip._runtime.settings import (
-    REMOTE_CONCURRENCY,
-    REMOTE_TIMEOUT,
-)
+from lazyclip._runtime.settings import REMOTE_CONCURRENCY, REMOTE_TIMEOUT
 from lazyclip.errors import BackendError, UsageError
 
 R = TypeVar("R")
@@ -40,24 +46,22 @@ _SLOWEST_BYTES_PER_SECOND = 16 << 10
 _DENIALS = ("Credential", "Token", "RefreshError")
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "last_modified", "LastModified", "created")
 
-
-def _range(start: int, stop: int) -> str:
-    return f"bytes={start}-{stop - 1}"
-
-
-def _configured(*schemes: str) -> dict[str, Any]:
-    from fsspec.config import conf
-
-    return {name: value for scheme in schemes for name, value in conf.get(scheme, {}).items()}
+# From a file on the Hub to the signed link that serves it. Forked workers spend no quota on these.
+links = per_process(lambda: Lru[str](1 << 15), inherited=True)
 
 
 class Store:
     """Any file system. It costs a second request, to learn which version was read."""
 
-    def __init__(self, scheme: str, **options: Any) -> None:
+    def __init__(self, scheme: str, **defaults: Any) -> None:
+        """The user's configuration overrides `defaults`: those that are dicts, key by key."""
         import fsspec
 
-        self.fs = fsspec.filesystem(scheme, skip_instance_cache=True, **options)
+        options = fsspec.config.apply_config(fsspec.get_filesystem_class(scheme), {})
+        for name, ours in defaults.items():
+            theirs = options.get(name) or ours
+            options[name] = ours | theirs if isinstance(ours, dict) else theirs
+        self.fs = fsspec.filesystem(scheme, **options | {"skip_instance_cache": True})
 
     def get(self, url: str, start: int, stop: int) -> Reply:
         data = self.fs.cat_file(url, start=start, end=stop)
@@ -66,29 +70,41 @@ class Store:
             raise Transient("the response had the wrong length")
         return Reply(start, data, stamp)
 
-    def _stamp(self, url: str) -> Stamp:
+    def _forget_listings(self) -> None:
         self.fs.invalidate_cache()
+
+    def _stamp(self, url: str) -> Stamp:
+        self._forget_listings()
         info = self.fs.info(url)
         if info["type"] == "directory":
             raise IsADirectoryError
         return Stamp(info["size"], next((str(info[k]) for k in _VERSION_KEYS if info.get(k)), ""))
 
     def list(self, url: str) -> list[str]:
-        self.fs.invalidate_cache()
+        self._forget_listings()
         root = self.fs._strip_protocol(url).rstrip("/")
-        names = (name for name in self.fs.find(url) if name.startswith(root + "/"))
+        try:
+            names = [name for name in self.fs.find(url) if name.startswith(root + "/")]
+        except NotImplementedError:
+            return []
         return [url.rstrip("/") + name[len(root) :] for name in names if not name.endswith("/")]
 
-    def _run(self, request: Callable[[], Awaitable[R]], count: int) -> R:
-        import asyncio
-
+    def _run(self, request: Callable[[], Awaitable[R]], count: int = 1 << 20) -> R:
         limit = 2 * REMOTE_TIMEOUT.exact + count / _SLOWEST_BYTES_PER_SECOND
+        # Ctrl-C can leave the lock of a `Future` held, and so stop fsspec's one loop for good.
+        outcome: SimpleQueue[R | Exception] = SimpleQueue()
 
-        async def bounded() -> R:
-            async with asyncio.timeout(limit):
-                return await request()
+        async def bounded() -> None:
+            try:
+                async with asyncio.timeout(limit):
+                    outcome.put(await request())
+            except Exception as error:
+                outcome.put(error)
 
-        return asyncio.run_coroutine_threadsafe(bounded(), self.fs.loop).result()
+        asyncio.run_coroutine_threadsafe(bounded(), self.fs.loop)
+        if isinstance(result := outcome.get(), Exception):
+            raise result
+        return result
 
     def classify(self, error: Exception) -> Failure:
         name = type(error).__name__
@@ -107,33 +123,85 @@ class Store:
         return Transient(f"the connection failed ({name})")
 
 
-class Web(Store):
-    """A file system with an aiohttp session."""
+def _same_host(url: str, other: str) -> bool:
+    return urlsplit(url)[:2] == urlsplit(other)[:2]
+
+
+def _session_options(*, logins: bool) -> dict[str, Any]:
+    """For aiohttp's session: proxies, `logins` from .netrc, and redirects left as they were signed.
+
+    Its own `trust_env` costs two trips to a thread per request, and refuses .netrc beside a token.
+    """
+    from yarl import URL
+
+    proxies, hosts = getproxies(), {}
+    with suppress(FileNotFoundError, PermissionError, netrc.NetrcParseError):
+        hosts = netrc.netrc(os.environ.get("NETRC")).hosts if logins else {}
+
+    async def prepare(request: Any, send: Callable[[Any], Awaitable[R]]) -> R:
+        """Runs for each redirect too."""
+        # Some servers redirect to a name with spaces in it, which no request can hold.
+        url = quote(str(request.url), safe=string.punctuation, errors="surrogateescape")
+        request.url = URL(url, encoded=True)
+        proxy = proxies.get(request.url.scheme)
+        if proxy and not request.proxy and not proxy_bypass(urlsplit(url).netloc):
+            request.update_proxy(URL(proxy if "://" in proxy else f"http://{proxy}"), None, None)
+        if entry := hosts.get(request.url.host):
+            login = base64.b64encode(f"{entry[0]}:{entry[2]}".encode()).decode()
+            request.headers.setdefault("Authorization", f"Basic {login}")
+        return await send(request)
+
+    return {"requote_redirect_url": False, "middlewares": [prepare]}
+
+
+class Http(Store):
+    def __init__(self, scheme: str, *, logins: bool = True) -> None:
+        import aiohttp
+
+        ours = _session_options(logins=logins)
+
+        async def get_client(**options: Any) -> Any:
+            if "connector" not in options:
+                options["connector"] = aiohttp.TCPConnector(limit=0)  # Our pool is the bound.
+            return aiohttp.ClientSession(**ours | options)
+
+        super().__init__(scheme, get_client=get_client)
 
     async def _session(self) -> Any:
-        return await self.fs._set_session()
+        return await self.fs.set_session()
 
-    def request(
-        self, url: str, start: int, stop: int, options: dict[str, Any]
-    ) -> tuple[Reply, str]:
-        """Returns the URL that answered too, after any redirects."""
-        import aiohttp
-        import yarl
+    async def _send(self, method: str, url: str, headers: dict[str, str], **options: Any) -> Any:
+        from aiohttp import ClientTimeout
+        from yarl import URL
 
-        seconds = REMOTE_TIMEOUT.exact
-        timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
-        ours = {"Range": _range(start, stop), "Accept-Encoding": "identity"}
-        options = {"timeout": timeout, **options, "headers": {**options.get("headers", {}), **ours}}
+        seconds, session = REMOTE_TIMEOUT.exact, await self._session()
+        options.setdefault("timeout", ClientTimeout(sock_connect=seconds, sock_read=seconds))
+        return await session.request(method, URL(url, encoded=True), headers=headers, **options)
 
-        async def request() -> tuple[Reply, str]:
-            session = await self._session()
-            async with session.get(yarl.URL(url, encoded=True), **options) as response:
+    def follow(self, url: str, headers: dict[str, str]) -> str:
+        """Where `url` redirects to. Asked with no range, or the link would serve only that one."""
+
+        async def request() -> str:
+            async with await self._send("HEAD", url, headers) as response:
+                # Storage may refuse a HEAD, as its link is signed for a GET.
+                if not response.ok and _same_host(str(response.url), url):
+                    raise failure_for(response.status, response.headers)
+                return str(response.url)
+
+        return self._run(request)
+
+    def read(self, url: str, start: int, stop: int, **options: Any) -> Reply:
+        ours = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        options["headers"] = {**options.get("headers", {}), **ours}
+
+        async def request() -> Reply:
+            async with await self._send("GET", url, **options) as response:
                 status, headers = response.status, response.headers
                 if status == 416:  # The file ends before `start`.
                     size = headers.get("Content-Range", "").rpartition("/")[2]
-                    return Reply(start, b"", Stamp(int(size) if size.isdecimal() else 0, "")), url
+                    return Reply(start, b"", Stamp(int(size) if size.isdecimal() else 0, ""))
                 if status not in (200, 206) or (status == 206 and "Content-Range" not in headers):
-                    raise failure_for(status, headers.get("Retry-After", ""))
+                    raise failure_for(status, headers)
                 parts, length = [], 0
                 if status == 200:
                     check_length(response.content_length or 0)
@@ -142,28 +210,12 @@ class Web(Store):
                     length += len(part)
                     if length > stop - start:
                         check_length(length)
-                return reply_from(headers, b"".join(parts), start), str(response.url)
+                return reply_from(headers, b"".join(parts), start)
 
         return self._run(request, max(stop - start, 1 << 20))
 
-
-class Http(Web):
-    def __init__(self, scheme: str) -> None:
-        import aiohttp
-
-        async def get_client(**options: Any) -> Any:
-            options.setdefault("trust_env", any(n.lower().endswith("_proxy") for n in os.environ))
-            if "connector" not in options:
-                options["connector"] = aiohttp.TCPConnector(limit=0)  # Our pool is the bound.
-            return aiohttp.ClientSession(**options)
-
-        super().__init__(scheme, **{"get_client": get_client} | _configured("http", "https"))
-
     def get(self, url: str, start: int, stop: int) -> Reply:
-        return self.request(urls.private(url), start, stop, self.fs.kwargs)[0]
-
-    async def _session(self) -> Any:
-        return await self.fs.set_session()
+        return self.read(urls.private(url), start, stop, **self.fs.kwargs)
 
     def list(self, url: str) -> list[str]:
         return []  # HTTP has no listing, and the links on an index page may lead anywhere.
@@ -178,14 +230,13 @@ class S3(Store):
             "connect_timeout": seconds,
             "read_timeout": seconds,
         }
-        theirs = _configured("s3", "s3a").get("config_kwargs", {})
-        super().__init__(scheme, config_kwargs=ours | theirs)
+        super().__init__(scheme, config_kwargs=ours)
         self.fs.retries = 1  # Or three layers of retries would multiply.
         self.fs.connect()
 
     def get(self, url: str, start: int, stop: int) -> Reply:
         bucket, key, version = self.fs.split_path(url)
-        options = {"Bucket": bucket, "Key": key, "Range": _range(start, stop)}
+        options = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}"}
         options |= {"VersionId": version} if version else {}
 
         async def request() -> Reply:
@@ -201,68 +252,92 @@ class S3(Store):
         try:
             return self._run(request, stop - start)
         except OSError as error:
-            if self._status(error) != 416:
+            if self._response(error).get("HTTPStatusCode") != 416:
                 raise
         return Reply(start, b"", self._stamp(url))
 
     @staticmethod
-    def _status(error: Exception) -> int | None:
+    def _response(error: Exception) -> dict[str, Any]:
         response = getattr(error.__cause__ or error, "response", None)
-        metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-        return metadata.get("HTTPStatusCode")
+        return response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
 
     def classify(self, error: Exception) -> Failure:
-        status = self._status(error)
-        if status is None or isinstance(error, PermissionError):
+        response = self._response(error)
+        if "HTTPStatusCode" not in response or isinstance(error, PermissionError):
             return super().classify(error)
-        return failure_for(status)
+        return failure_for(response["HTTPStatusCode"], response.get("HTTPHeaders", {}))
 
 
-class Gcs(Web):
+class Gcs(Http):
+    list = Store.list
+
+    def __init__(self, scheme: str) -> None:
+        Store.__init__(self, scheme, session_kwargs=_session_options(logins=False))
+
+    async def _session(self) -> Any:
+        return await self.fs._set_session()
+
     def get(self, url: str, start: int, stop: int) -> Reply:
         # Not through gcsfs's own call, whose retries would multiply ours.
         billing = urlencode(self.fs._get_params({}))
         link = self.fs.url(url) + "&" * bool(billing) + billing
-        return self.request(link, start, stop, {"headers": self.fs._get_headers(None)})[0]
+        return self.read(link, start, stop, headers=self.fs._get_headers(None))
 
     def classify(self, error: Exception) -> Failure:
-        if isinstance(code := getattr(error, "code", None), int):
-            return failure_for(code)
-        return failure_for(403) if str(error).startswith("Forbidden") else super().classify(error)
+        code = 403 if str(error).startswith("Forbidden") else getattr(error, "code", None)
+        return failure_for(code, {}) if isinstance(code, int) else super().classify(error)
 
 
 class Hub(Store):
-    """Asks the Hub where a file is once, and its storage from then on: the Hub limits its rate."""
+    """Asks the Hub where a file is once, and its storage from then on: the Hub has a quota."""
 
     def __init__(self, scheme: str) -> None:
-        super().__init__(scheme)
-        self._http = Http("https")
-        self._targets: Lru[str] = Lru(1 << 15)
+        # Ctrl-C would wait for the threads of a parallel listing, and they have no timeout.
+        super().__init__(scheme, max_workers=1)
+        self._http = Http("https", logins=False)
+        # Threads that lack the same answer ask once: about a file, or under "" about repositories.
+        self._asking: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    def get(self, url: str, start: int, stop: int) -> Reply:
-        from huggingface_hub import hf_hub_url
+    def _forget_listings(self) -> None:
+        self.fs.dircache.clear()  # And keep what is known of repositories.
+
+    def _headers(self, link: str) -> dict[str, str]:
         from huggingface_hub.utils import build_hf_headers
 
-        # A file is first opened at its start, and must then be the present one.
-        if start and (target := self._targets.get(url)):
-            try:
-                return self._http.request(target, start, stop, {})[0]
-            except Failure:  # Such links expire.
-                self._targets.put(url, "")
-        file = self.fs.resolve_path(url)
+        return build_hf_headers(token=self.fs.token) if _same_host(link, self.fs.endpoint) else {}
+
+    def _resolve(self, url: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        with self._asking[""]:
+            file = self.fs.resolve_path(url)
         if hasattr(file, "repo_id"):
             repo = {"repo_type": file.repo_type, "revision": file.revision}
             link = hf_hub_url(file.repo_id, file.path_in_repo, endpoint=self.fs.endpoint, **repo)
         else:
             link = self.fs.url(url)
-        headers = build_hf_headers(token=self.fs.token)
-        reply, target = self._http.request(link, start, stop, {"headers": headers})
-        self._targets.put(url, "" if urlsplit(target).netloc == urlsplit(link).netloc else target)
-        return reply
+        return self._http.follow(link, self._headers(link))
+
+    def get(self, url: str, start: int, stop: int) -> Reply:
+        if known := links().get(url):
+            try:
+                return self._http.read(known, start, stop, headers=self._headers(known))
+            except Failure as failure:  # A refusal by the storage means that the link has expired.
+                if isinstance(failure, Transient) or _same_host(known, self.fs.endpoint):
+                    raise
+        with self._asking[url]:
+            if not (link := links().get(url)) or link is known:
+                links().put(url, link := self._resolve(url))
+        return self._http.read(link, start, stop, headers=self._headers(link))
 
     def classify(self, error: Exception) -> Failure:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        return failure_for(status) if isinstance(status, int) else super().classify(error)
+        if type(error).__name__ == "OfflineModeIsEnabled":
+            return Failure("HF_HUB_OFFLINE is set")
+        if isinstance(error, FileNotFoundError):
+            self.fs.invalidate_cache()  # Or a private repository stays missing after a login.
+        if (response := getattr(error, "response", None)) is not None:
+            return failure_for(response.status_code, response.headers)
+        return super().classify(error)
 
 
 _KINDS: dict[str, Callable[[str], Store]] = {
@@ -280,8 +355,10 @@ def forget(url: str | None = None) -> None:
     """Have the next request read the configuration again, and make new connections."""
     if url is None:
         _stores().clear()
+        links().clear()
     else:
         _stores().pop(url.partition("://")[0], None)
+        links().put(url, "")
 
 
 def store_for(url: str) -> Store:
@@ -294,18 +371,21 @@ def store_for(url: str) -> Store:
 
 def _connect(scheme: str, url: str) -> Store:
     try:
-        import fsspec
+        import fsspec.asyn
 
         if scheme not in fsspec.available_protocols() and scheme not in fsspec.registry:
             raise UsageError(f"{url}: fsspec has no scheme {scheme}://. Check the URL.")
+        with fsspec.asyn.get_lock():  # fsspec keeps its loop even if the thread did not start.
+            fsspec.asyn.loop[0] = fsspec.asyn.iothread[0] and fsspec.asyn.loop[0]
         return _KINDS.get(scheme, Store)(scheme)
-    except ImportError as error:
-        remedy = 'Run `pip install ".[remote]"` in the lazyclip clone'
-        remedy += "" if scheme in _KINDS else f", and install fsspec's package for {scheme}://"
-        raise BackendError(f"{url} needs a package that is not installed. {remedy}.") from error
     except UsageError:
         raise
     except Exception as error:
+        raise_if_short(error, url)
+        if isinstance(error, ImportError):
+            remedy = 'Run `pip install ".[remote]"` in the lazyclip clone'
+            remedy += "" if scheme in _KINDS else f", and install fsspec's package for {scheme}://"
+            raise BackendError(f"{url} needs a package that is missing. {remedy}.") from error
         name = type(error).__name__
     raise UsageError(
         f"{url}: the client for {scheme}:// did not start ({name}). Check its credentials and "

@@ -6,6 +6,7 @@ import hashlib
 import re
 from urllib.parse import quote
 
+from lazyclip._runtime.process import per_process
 from lazyclip.errors import UsageError, VideoAccessError
 
 _PARTS = re.compile(r"([^:]+)://(?:([^/?#]*)@)?([^?#]*)(?:\?([^#]*))?", re.DOTALL)
@@ -18,7 +19,7 @@ _SIGNING = {
 }
 
 # From the public form to the user's: all that precedes the query, and the query.
-_given: dict[str, tuple[str, str]] = {}
+_given = per_process(dict[str, tuple[str, str]], inherited=True)
 
 
 def public(url: str) -> str:
@@ -48,17 +49,17 @@ def public(url: str) -> str:
         kept.append(_WITHHELD + digest.hexdigest())
     result = f"{scheme}://{place}" + "?" * bool(kept) + "&".join(kept)
     if user or signing or unknown:
-        _given[result.rstrip("/")] = (f"{scheme}://{user}{'@' * bool(user)}{place}", query)
+        _given()[result.rstrip("/")] = (f"{scheme}://{user}{'@' * bool(user)}{place}", query)
     return result
 
 
 def private(url: str) -> str:
     """What to request for a public HTTP URL. A folder's secrets apply to the files under it."""
-    prefix = url
-    while _given and prefix not in _given and "/" in prefix:
+    prefix, given = url, _given()
+    while given and prefix not in given and "/" in prefix:
         prefix = prefix.rpartition("/")[0]
-    if prefix in _given:
-        base, query = _given[prefix]
+    if prefix in given:
+        base, query = given[prefix]
         below = url[len(prefix) :]
         url = (base.rstrip("/") + below if below else base) + "?" * bool(query) + query
     elif _WITHHELD in url:
@@ -67,4 +68,5 @@ def private(url: str) -> str:
             "VideoClipRef.from_file(url) with the full URL once in this process."
         )
     # Escapes that are already there must stay as they are: a signature covers them.
-    return quote(re.sub("%(?![0-9a-fA-F]{2})", "%25", url), safe="%/:?@!$&'()*+,;=[]")
+    url = re.sub("%(?![0-9a-fA-F]{2})", "%25", url)
+    return quote(url, safe="%/:?@!$&'()*+,;=[]", errors="surrogateescape")

@@ -1,6 +1,7 @@
 import os
 import shutil
 import socket
+import sys
 
 import pytest
 from remote.range_server import RangeServer
@@ -24,10 +25,14 @@ def loopback_only(monkeypatch, tmp_path):
     # These keep the clouds' clients from asking a metadata server, or reading the user's files.
     for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "GCSFS_NO_TELEMETRY"):
         monkeypatch.setenv(name, "true")
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "NETRC", "HF_HOME"):
         monkeypatch.setenv(name, str(tmp_path / "absent"))
     monkeypatch.setattr(source, "FIRST_WAIT_SECONDS", 0.001)
-    monkeypatch.setattr(urls, "_given", {})
+    urls._given().clear()
+    # Only `as_scheme` lets the Hub's client go online, once it points at a mock.
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if hub := sys.modules.get("huggingface_hub.constants"):
+        monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
 
     strangers = []
 

@@ -32,6 +32,7 @@ def as_scheme(scheme, server, configure, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", server.root)
         assert hf_hub_url("me/robot", "a", endpoint=server.root).startswith(server.root)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         configure("hf", endpoint=server.root, token=SECRET)
         server.locate = lambda path: path.removeprefix("/datasets/me/robot/resolve/main")
         server.api = lambda path: _hub_api(server, path)

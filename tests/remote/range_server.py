@@ -16,6 +16,7 @@ class Logged(NamedTuple):
     target: str
     headers: dict
     nbytes: int
+    method: str = "GET"
 
 
 class RangeServer(ThreadingHTTPServer):
@@ -64,7 +65,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, headers=None, body=b"", log=True):
         if log:
-            self.server.log.append(Logged(self.path, dict(self.headers), len(body)))
+            sent = len(body) * (self.command != "HEAD")
+            self.server.log.append(Logged(self.path, dict(self.headers), sent, self.command))
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, str(value))

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import time
 import traceback
 from types import SimpleNamespace
 
@@ -73,16 +74,48 @@ def test_retries_are_bounded_and_leave_the_reference_usable(server, root, ref):
     assert numbers(ref[0].decode()) == 100
 
 
-def test_waits_double_and_respect_retry_after(server, ref, monkeypatch):
-    waits = []
-    monkeypatch.setattr(source, "time", SimpleNamespace(sleep=waits.append))
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that retries would have slept."""
+    slept = []
+    clock = SimpleNamespace(sleep=slept.append, time=lambda: sum(slept), ctime=time.ctime)
+    monkeypatch.setattr(source, "time", clock)
+    return slept
+
+
+def test_waits_double_and_respect_retry_after(server, ref, waits, monkeypatch):
     monkeypatch.setattr(source, "FIRST_WAIT_SECONDS", 1)
-    answers = [(500,)] * 3 + [(429, {"Retry-After": 20}), (429, {"Retry-After": 9999})]
+    answers = [(500,)] * 3 + [(503, {"Retry-After": 20}), (503, {"Retry-After": 9999})]
     server.before = lambda handler: answers.pop(0) if answers else None
 
     assert numbers(ref[0].decode()) == 100
     assert all(2**n / 2 <= wait <= 2**n for n, wait in enumerate(waits[:3]))
     assert waits[3:] == [20, 30]
+
+
+@every_scheme
+@pytest.mark.parametrize("header", [{"RateLimit": '"resolvers";r=0;t=250'}, {"Retry-After": 250}])
+def test_a_spent_quota_is_waited_out_visibly(server, ref, waits, header, monkeypatch):
+    monkeypatch.setenv("LAZYCLIP_REMOTE_ATTEMPTS", "1")
+    server.before = lambda handler: None if len(waits) == 2 else (429, header)
+    with pytest.warns(lazyclip.LazyClipWarning, match=r"1\.mp4.* quota .* Waiting 251 s") as said:
+        assert numbers(ref[0].decode()) == 100
+    assert waits == [251, 251] and len(said) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.* quota")
+@pytest.mark.parametrize(("seconds", "slept"), [(299, [300] * 3), (3600, [])])
+def test_the_wait_for_a_quota_has_a_limit(server, ref, waits, seconds, slept):
+    server.before = lambda handler: (429, {"RateLimit": f'"api";r=0;t={seconds}'})
+    with pytest.raises(VideoAccessError, match=r"1\.mp4 .* quota .* 900 s"):
+        ref[0].decode()
+    assert waits == slept
+
+
+def test_a_quota_with_requests_left_is_not_waited_for(server, ref, waits):
+    server.before = lambda handler: None if waits else (429, {"RateLimit": '"api";r=7;t=250'})
+    assert numbers(ref[0].decode()) == 100
+    assert len(waits) == 1 and waits[0] < 1
 
 
 @every_scheme
@@ -120,7 +153,7 @@ def test_a_server_that_ignores_range_sends_each_file_once(server, root):
     with pytest.warns(lazyclip.LazyClipWarning, match="ignores Range"):
         ref = VideoClipRef.from_file(f"{root}/a.mp4")
     assert [numbers(ref[frame].decode()) for frame in (29, 3)] == [29, 3]
-    assert server.take()[0] == 1
+    assert [entry.method for entry in server.log].count("GET") == 1
 
 
 def test_a_large_file_from_such_a_server_is_refused(server, ref, monkeypatch):
