@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -215,3 +216,82 @@ def test_optimize_resumes_after_a_kill(command, tmp_path):
     assert not list(tmp_path.glob("out/*.partial"))
     ref = VideoClipRef.from_files(sorted(tmp_path.glob("out/*.mp4")))
     assert numbers(ref.decode()) == list(range(40)) * 20
+
+
+@pytest.fixture
+def linked(episodes, tmp_path):
+    """Three videos, under many more names."""
+    for folder in ("in/real", "in/.annex", "disk"):
+        (tmp_path / folder).mkdir(parents=True)
+    for episode, name in zip(
+        episodes, ("in/real/0.mp4", "in/.annex/1f", "disk/2.mp4"), strict=True
+    ):
+        shutil.copy(episode, name)
+    links = {"real/root": "..", "real/again": "..", "a": "real", "a.mp4": "real/0.mp4"}
+    for link, target in (links | {"1.mp4": ".annex/1f", "x": "../disk", "y": "../disk"}).items():
+        os.symlink(target, f"in/{link}")
+    return tmp_path / "in"
+
+
+def test_a_walk_visits_each_real_file_once(command, linked):
+    os.symlink("loop.mp4", "in/loop.mp4")
+    os.symlink("gone.mp4", "in/broken.mp4")
+    found = json.loads(command("inspect", "--json", "in", status=1).partition("lazyclip: ")[0])
+    assert {os.path.relpath(f["path"], linked): "error" in f for f in found} == {
+        **dict.fromkeys(["1.mp4", "real/0.mp4", "x/2.mp4"], False),
+        **dict.fromkeys(["broken.mp4", "loop.mp4"], True),
+    }
+
+
+def test_a_walk_that_runs_out_of_descriptors_says_so(command, linked, monkeypatch):
+    def refuse(path):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr(os, "listdir", refuse)
+    assert "Too many open files" in command("verify", "in", status=1)
+
+
+def test_optimize_encodes_each_real_file_once_and_keeps_every_name(command, linked):
+    assert "Wrote 3 video(s)" in command("optimize", "in", "out")
+    assert "(3 already there)" in command("optimize", "in", "out")
+    shutil.rmtree("in"), shutil.rmtree("disk"), os.rename("out", "moved")
+    names = ["a.mp4", "a/root/real/0.mp4", "1.mp4", "x/2.mp4", "y/2.mp4"]
+    ref = VideoClipRef.from_files([f"moved/{name}" for name in names])
+    assert numbers(ref[7::40].decode()) == [7, 7, 107, 207, 207]
+
+
+@pytest.mark.parametrize("dest", ["disk/out", "disk", "in/x/out", "later/out"])
+def test_optimize_refuses_a_destination_that_the_source_links_to(command, linked, dest, tmp_path):
+    os.symlink("../later", "in/z")
+    before = sorted(os.walk(tmp_path))
+    assert "overlaps the source" in command("optimize", "in", dest, status=1)
+    assert sorted(os.walk(tmp_path)) == before
+
+
+def test_an_optimized_dataset_keeps_a_camera_that_links_to_another(command, tmp_path):
+    videos = shutil.copytree(DATASETS / "v21", tmp_path / "in") / "videos" / "chunk-000"
+    shutil.rmtree(videos / "observation.images.top")
+    (videos / "observation.images.top").symlink_to("observation.images.wrist")
+    command("optimize", "in", "out", "--size", "32x32")
+    cameras = lazyclip.load_lerobot("out")["observation", "image"][::50]
+    assert torch.equal(cameras["top"].decode(), cameras["wrist"].decode())
+
+
+def test_rgb_video_stays_lossless_in_webm(command):
+    name = next(n for n, e in EXPECTED.items() if "lossless" in e and "depth" not in n)
+    command("optimize", AWKWARD / name, "copy.webm")
+    old, new = (VideoClipRef.from_file(path).decode() for path in (AWKWARD / name, "copy.webm"))
+    assert torch.equal(old, new)
+
+
+@pytest.mark.parametrize("name", ["demo", "inspect", "verify", "preview", "optimize"])
+def test_names_that_are_not_utf8_display(command, name, episodes, monkeypatch):
+    odd = os.fsdecode(b"caf\xe9")
+    os.mkdir(odd)
+    shutil.copy(episodes[0], f"{odd}/{odd}.mp4")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)  # So that there are progress bars.
+    sys.stderr.reconfigure(errors="backslashreplace")  # As Python's own always is.
+    rest = {"optimize": [f"{odd}2"], "preview": ["-o", f"{odd}.png"], "demo": ["-o", f"{odd}.png"]}
+    printed = command(name, f"{odd}/{odd}.mp4", *rest.get(name, []))
+    assert name == "verify" or "caf\\udce9" in printed
+    assert "caf\\udce9.mov" in command(name, f"{odd}.mov", *rest.get(name, []), status=1)

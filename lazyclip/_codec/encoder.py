@@ -1,4 +1,4 @@
-"""Encoders that return each frame's packet at once, so that nothing waits in memory."""
+"""The one set-up of encoders, and an encoder that returns each frame's packet at once."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numbers
 import struct
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple, cast
+from typing import Any
 
 import av
 import numpy as np
@@ -14,11 +14,12 @@ from av.video.reformatter import VideoReformatter
 
 from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, Picture
+from lazyclip._codec.shortage import raise_if_short
 from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import BackendError, UsageError
 
 _HIGHEST_CRF = {"h264": 51, "vp9": 63, "ffv1": None}
-_LIMITED_RANGE, _FULL_RANGE = 1, 2
+_LIMITED_RANGE, _FULL_RANGE, _BT601 = 1, 2, 6
 # Encoders spend more bits on frames that show for longer. Players go by the container's rate.
 _LOSSY_FPS = 30
 
@@ -49,34 +50,72 @@ class Coding:
         plain["fps"] = float(self.fps)
 
 
-class _Setup(NamedTuple):
-    codec: str
-    encoder: str
-    pixel_format: str
-    options: dict[str, str]
-
-
-def _setup(coding: Coding, picture: Picture) -> _Setup:
-    gray, lossless = picture.channels == 1, coding.crf is None
-    if picture.dtype == "uint16" or coding.codec == "ffv1":
+def _choose(
+    codec: str, crf: int | None, interval: int, picture: Picture, live: bool
+) -> tuple[str, str, dict[str, str]]:
+    """FFmpeg's encoder, pixel format and options."""
+    gray, lossless = picture.channels == 1, crf is None
+    if codec == "hevc":  # For depth in 12 bits, as LeRobot stores it.
+        params = f"lossless=1:keyint={interval}:bframes=0:open-gop=0:scenecut=0:log-level=none"
+        return "libx265", "gray12le", {"x265-params": params, "forced-idr": "1"}
+    if picture.dtype == "uint16" or codec == "ffv1":
         # Depth is never lossy: a blend of two surfaces is a point on neither.
         pixels = "gray16le" if picture.dtype == "uint16" else "gray" if gray else "bgr0"
-        return _Setup("ffv1", "ffv1", pixels, {"g": "1", "level": "1"})
+        return "ffv1", pixels, {"g": "1", "level": "1" if live else "3"}
     subsampled = "yuv444p" if picture.height % 2 or picture.width % 2 else "yuv420p"
-    options = {"g": str(coding.keyframe_interval)}
-    if coding.codec == "vp9":
-        options |= {"deadline": "realtime", "cpu-used": "7", "lag-in-frames": "0", "b": "0"}
-        options |= {"lossless": "1"} if lossless else {"crf": str(coding.crf)}
-        return _Setup("vp9", "libvpx-vp9", "gbrp" if lossless and not gray else subsampled, options)
-    options |= {"preset": "veryfast", "tune": "zerolatency", "sc_threshold": "0"}
+    options = {"g": str(interval)} | ({} if lossless else {"crf": str(crf)})
+    if codec == "vp9":
+        options |= {"lag-in-frames": "0", "b": "0", "lossless": str(int(lossless))}
+        options |= {"deadline": "realtime", "cpu-used": "7"} if live else {"cpu-used": "5"}
+        return "libvpx-vp9", "gbrp" if lossless and not gray else subsampled, options
+    options |= {"preset": "veryfast", "sc_threshold": "0", "bf": "0", "forced-idr": "1"}
+    # "fastdecode" would cost a lossless recording up to half as much space again.
+    options["tune"] = "zerolatency" + ",fastdecode" * (not lossless) if live else "fastdecode"
     if lossless:
-        # The faster search costs gray frames no space. "fastdecode" would cost up to half.
+        # The faster search costs gray frames no space.
         options |= {"qp": "0", "preset": "superfast" if gray else "veryfast"}
-    else:
-        options |= {"crf": str(coding.crf), "tune": "zerolatency,fastdecode"}
     if lossless and not gray:
-        return _Setup("h264", "libx264rgb", "rgb24", options)
-    return _Setup("h264", "libx264", "gray" if gray else subsampled, options)
+        return "libx264rgb", "rgb24", options
+    return "libx264", "gray" if gray else subsampled, options
+
+
+class EncoderSetup:
+    """How one stream is encoded. No `crf` means lossless. A `live` encoder holds no frame back."""
+
+    def __init__(
+        self, codec: str, crf: int | None, keyframe_interval: int, picture: Picture, *, live: bool
+    ) -> None:
+        chosen = _choose(codec, crf, keyframe_interval, picture, live)
+        self.encoder, self.pixel_format, self._options = chosen
+        self._picture, self._live, self._reformatter = picture, live, VideoReformatter()
+
+    def apply(self, context: Any) -> None:
+        """Configure a codec context of `encoder`, a muxer's or a bare one, before it opens."""
+        context.height, context.width = self._picture.height, self._picture.width
+        context.pix_fmt, context.options = self.pixel_format, dict(self._options)
+        converted = self._picture.channels == 3 and self.pixel_format.startswith("yuv")
+        context.color_range = _LIMITED_RANGE if converted else _FULL_RANGE
+        if converted and not self._live:
+            context.colorspace = _BT601  # Or players would guess the matrix from the size.
+
+    def frame(self, planes: np.ndarray) -> av.VideoFrame:
+        """A `[C, H, W]` frame as the encoder takes it."""
+        if len(planes) == 3:
+            packed = planes.transpose(1, 2, 0)
+            if not packed.flags.c_contiguous:
+                packed = np.stack(tuple(planes), axis=-1)  # Far faster than NumPy's own copy.
+            frame = av.VideoFrame.from_ndarray(packed, format="rgb24")
+            if self.pixel_format == "rgb24":
+                return frame
+            return compat.reformat(self._reformatter, frame, self.pixel_format)
+        # Gray goes into the first plane as it is, beside neutral chroma if the codec needs any.
+        frame = av.VideoFrame(self._picture.width, self._picture.height, self.pixel_format)
+        luma, *chroma = frame.planes
+        strides = (luma.line_size, planes.itemsize)
+        np.ndarray(planes.shape[1:], planes.dtype, luma, 0, strides)[...] = planes[0]  # type: ignore[arg-type]
+        for plane in chroma:
+            plane.update(b"\x80" * plane.buffer_size)
+        return frame
 
 
 def _nal_units(data: bytes) -> list[bytes]:
@@ -94,60 +133,37 @@ class Encoder:
     """Starts with a keyframe. Held by one thread at a time."""
 
     def __init__(self, coding: Coding, picture: Picture) -> None:
-        self._setup = setup = _setup(coding, picture)
-        self._picture, self._count = picture, 0
-        self._reformatter = VideoReformatter()
-        converted = picture.channels == 3 and setup.pixel_format.startswith("yuv")
-        color_range = _LIMITED_RANGE if converted else _FULL_RANGE
+        setup = EncoderSetup(coding.codec, coding.crf, coding.keyframe_interval, picture, live=True)
+        self._setup, self._count = setup, 0
         try:
-            context = cast(av.VideoCodecContext, av.CodecContext.create(setup.encoder, "w"))
-            context.height, context.width = picture.height, picture.width
-            context.pix_fmt, context.color_range = setup.pixel_format, color_range
+            context: Any = av.CodecContext.create(setup.encoder, "w")
+            setup.apply(context)
             rate = coding.fps if coding.crf is None else _LOSSY_FPS
             context.framerate = Fraction(rate).limit_denominator(1001)
             context.time_base = 1 / context.framerate
             context.thread_count = 1
             context.flags |= av.codec.context.Flags.global_header
-            context.options = dict(setup.options)
             context.open()
         except (av.FFmpegError, ValueError) as error:
+            raise_if_short(error, picture.width, picture.height)
             raise BackendError(
                 f"{setup.encoder} can't encode {picture.height}x{picture.width} frames here: "
                 f'{error}. Try codec="ffv1".'
             ) from error
         self._context = context
-        extradata = context.extradata or b""
+        name, extradata = context.codec.canonical_name, context.extradata or b""
         self.codec = Codec(
-            setup.codec,
+            name,
             picture.width,
             picture.height,
             "gbrp" if setup.pixel_format == "rgb24" else setup.pixel_format,
-            _avc_record(extradata) if setup.codec == "h264" else extradata,
-            color_range=color_range,
+            _avc_record(extradata) if name == "h264" else extradata,
+            color_range=context.color_range,
         )
-
-    def _frame(self, planes: np.ndarray) -> av.VideoFrame:
-        target = self._setup.pixel_format
-        if len(planes) == 3:
-            packed = planes.transpose(1, 2, 0)
-            if not packed.flags.c_contiguous:
-                packed = np.stack(tuple(planes), axis=-1)  # Far faster than NumPy's own copy.
-            frame = av.VideoFrame.from_ndarray(packed, format="rgb24")
-            if target == "rgb24":
-                return frame
-            return compat.reformat(self._reformatter, frame, target)
-        # Gray goes into the first plane as it is, beside neutral chroma if the codec needs any.
-        frame = av.VideoFrame(self._picture.width, self._picture.height, target)
-        luma, *chroma = frame.planes
-        strides = (luma.line_size, planes.itemsize)
-        np.ndarray(planes.shape[1:], planes.dtype, luma, 0, strides)[...] = planes[0]  # type: ignore[arg-type]
-        for plane in chroma:
-            plane.update(b"\x80" * plane.buffer_size)
-        return frame
 
     def encode(self, planes: np.ndarray) -> tuple[bytes, bool]:
         """The packet of a `[C, H, W]` frame, and whether it is a keyframe."""
-        frame = self._frame(planes)
+        frame = self._setup.frame(planes)
         frame.pts = self._count
         self._count += 1
         packets = self._context.encode(frame)
@@ -157,6 +173,6 @@ class Encoder:
                 'sampled at once. Install PyAV\'s own wheel, or use codec="ffv1".'
             )
         data = bytes(packets[0])
-        if self._setup.codec == "h264":
+        if self.codec.name == "h264":
             data = b"".join(struct.pack(">I", len(unit)) + unit for unit in _nal_units(data))
         return data, packets[0].is_keyframe

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections import deque
+from contextlib import suppress
 
 from lazyclip._io import paths
 from lazyclip._io.remote import RemoteSource, list_urls
@@ -16,16 +18,42 @@ def open_source(path: str) -> Source:
     return LocalFile(path)
 
 
+def walk(folder: str) -> tuple[list[str], dict[str, str]]:
+    """Each real file under a local folder, once; and each link, with the name that it stands for.
+
+    Links wait until last, so a link stands for itself only if it is the first to reach its target.
+    """
+    files, links, names = [], {}, dict[tuple[str, str], str]()
+    todo = deque([(folder, os.path.realpath(folder), False)] * os.path.isdir(folder))
+    while todo:
+        path, real, is_link = todo.popleft()
+        is_folder = os.path.isdir(path)
+        # By extension too, or a store's `blobs/1f3a` would hide the `a.mp4` that links to it.
+        name = names.setdefault((real, "" if is_folder else os.path.splitext(path)[1]), path)
+        if is_link or name != path:
+            links[path] = name
+        if name == path and not is_folder:
+            files.append(path)
+        elif name == path:
+            with suppress(PermissionError):  # Such as lost+found.
+                for child in sorted(n for n in os.listdir(path) if not n.startswith(".")):
+                    if os.path.islink(below := os.path.join(path, child)):
+                        todo.append((below, os.path.realpath(below), True))
+                    else:
+                        todo.appendleft((below, os.path.join(real, child), False))
+    return sorted(files), links
+
+
 def list_files(folder: str) -> list[str]:
-    """Every file under an absolute path or a URL, sorted.
+    """The files under an absolute path or a URL, sorted, less hidden ones such as macOS's `._a`.
 
     Nothing if there is no such folder, or if it can't be listed: it is on an HTTP server, or in a
     bucket that only allows reads. `exists` then finds files by name.
     """
-    if paths.is_url(folder):
-        return list_urls(paths.absolute(folder))
-    walk = os.walk(folder, followlinks=True)
-    return sorted(os.path.join(parent, name) for parent, _, names in walk for name in names)
+    if not paths.is_url(folder):
+        return walk(folder)[0]
+    folder = paths.absolute(folder)
+    return [url for url in list_urls(folder) if "/." not in url[len(folder.rstrip("/")) :]]
 
 
 def exists(path: str) -> bool:

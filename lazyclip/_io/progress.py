@@ -15,7 +15,7 @@ R = TypeVar("R")
 
 
 @contextmanager
-def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
+def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[float], object]]:
     """Yields the function to call with each amount done."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda amount: None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -14,14 +15,6 @@ import av
 from lazyclip.cli import demo, inspect, optimize, preview, verify
 from lazyclip.errors import LazyClipError, LazyClipWarning
 
-_COMMANDS = {
-    "demo": demo,
-    "inspect": inspect,
-    "verify": verify,
-    "preview": preview,
-    "optimize": optimize,
-}
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
@@ -29,22 +22,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"lazyclip {version('lazyclip')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        about = module.__doc__ or ""
-        module.add_arguments(
-            commands.add_parser(name, help=about.partition("\n")[0], description=about)
-        )
+    for module in (demo, inspect, verify, preview, optimize):
+        name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
+        command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For names that are not UTF-8.
     arguments = parser.parse_args(argv)
     with warnings.catch_warnings():
         warnings.simplefilter("default", LazyClipWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
         try:
-            return _COMMANDS[arguments.command].run(arguments)
+            return arguments.run(arguments)
         except BrokenPipeError:  # As after `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
-        except (LazyClipError, OSError, av.FFmpegError) as error:
-            _say(f"error: {error}")
+        except (LazyClipError, OSError, MemoryError, av.FFmpegError) as error:
+            _say(f"error: {str(error) or 'out of memory'}")
             return 1
         except KeyboardInterrupt:
             _say("interrupted")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 from collections import Counter
 from typing import Any
@@ -61,13 +62,17 @@ def _facts(video: Video) -> dict[str, Any]:
     }
 
 
+def _short_name(facts: dict[str, Any]) -> str:
+    return facts["path"].removeprefix(os.path.join(os.getcwd(), ""))
+
+
 def _print_table(found: list[dict[str, Any]]) -> None:
     rows = [("file", "codec", "HxW", "frames", "fps", "size", "keyframe every", "packets/frame")]
     for facts in found:
         usual, longest = facts["keyframe_interval"], facts["longest_keyframe_interval"]
         rows.append(
             (
-                targets.short_name(facts["path"]),
+                _short_name(facts),
                 facts["codec"],
                 f"{facts['height']}x{facts['width']}",
                 f"{facts['frames']:,}",
@@ -83,21 +88,19 @@ def _print_table(found: list[dict[str, Any]]) -> None:
     frames, size = (sum(facts[key] for facts in found) for key in ("frames", "bytes"))
     print(f"\n{len(found):,} video(s), {frames:,} frames, {size_text(size)}")
     for advice, count in Counter(line for facts in found for line in facts["advice"]).items():
-        first = next(targets.short_name(f["path"]) for f in found if advice in f["advice"])
+        first = next(_short_name(facts) for facts in found if advice in facts["advice"])
         print(f"In {first}{f' and {count - 1:,} more' if count > 1 else ''}, {advice}.")
 
 
 def run(arguments: argparse.Namespace) -> int:
     paths = targets.expand(arguments.sources).videos
-    found = [
-        _facts(video) if isinstance(video, Video) else {"path": path, "error": str(video)}
-        for path, video in zip(paths, targets.open_all(paths), strict=True)
-    ]
-    errors = [facts["error"] for facts in found if "error" in facts]
+    videos, errors = targets.open_all(paths)
+    found = {path: _facts(video) for path, video in videos.items()}
     if arguments.json:
-        print(json.dumps(found, indent=1))
-    elif len(errors) < len(found) or not found:
-        _print_table([facts for facts in found if "error" not in facts])
-    for error in errors:
+        listed = [found.get(path) or {"path": path, "error": errors[path]} for path in paths]
+        print(json.dumps(listed, indent=1))
+    elif found or not errors:
+        _print_table(list(found.values()))
+    for error in errors.values():
         print(f"lazyclip: error: {error}", file=sys.stderr)
     return 1 if errors else 0

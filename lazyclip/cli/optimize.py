@@ -15,8 +15,7 @@ import shutil
 import sys
 import threading
 import time
-import warnings
-from collections.abc import Callable
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,26 +28,25 @@ from lazyclip._decode.reader import Reader, Request
 from lazyclip._io import paths
 from lazyclip._io.files import read_json
 from lazyclip._io.journal import Journal
-from lazyclip._io.locate import open_source
+from lazyclip._io.locate import list_files, open_source, walk
 from lazyclip._io.progress import for_each_file, progress
 from lazyclip._io.source import fingerprint
-from lazyclip._runtime.settings import (
-    MAX_FRAME_PIXELS,
-)
+from lazyclip._runtime.process import warn_once
+from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip._runtime.threads import default_threads, run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
-from lazyclip.cli.reencode import Settings, reencode
+from lazyclip.cli.reencode import Options, reencode
 from lazyclip.cli.units import size_text
 from lazyclip.datasets.lerobot.layout import Layout, read_layout
-from lazyclip.errors import LazyClipError, LazyClipWarning, UsageError
+from lazyclip.errors import LazyClipError, UsageError
 
 _SECONDS_TIMED = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    usual = Settings()
+    usual = Options()
     parser.add_argument("source", metavar="SOURCE", help="a video, a folder or a LeRobot root")
     parser.add_argument("dest", metavar="DEST", help="a folder; for one video, a folder or a file")
     parser.add_argument("--size", type=targets.parse_size, metavar="HxW", help="resize the frames")
@@ -69,22 +67,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _destinations(source: str, dest: str) -> tuple[Path, dict[str, Path]]:
-    """The destination folder, and where in it each file of the source goes."""
+def _destinations(source: str, dest: str) -> tuple[Path, dict[str, Path], dict[Path, Path]]:
+    """The destination folder, where each file of the source goes, and the links to make there."""
     if paths.is_url(dest):
         raise UsageError(f"{dest} is a URL. Write to a local folder, then upload it.")
     folder = Path(paths.absolute(dest))
     if not targets.is_folder(source):
         named = targets.is_video(dest) and not folder.is_dir()
         target = folder if named else folder / os.path.basename(source)
-        return target.parent, {source: target}
-    real_source, real_dest = Path(source).resolve(), folder.resolve()
-    if real_dest.is_relative_to(real_source) or real_source.is_relative_to(real_dest):
-        raise UsageError(f"{folder} overlaps the source, {source}. Choose a folder outside it.")
-    start = len(source.rstrip("/")) + 1
-    if not (files := targets.files_under(source)):
+        return target.parent, {source: target}, {}
+    files, links = (list_files(source), {}) if paths.is_url(source) else walk(source)
+    if not files:
         raise UsageError(f"{source} can't be listed, so it can't be copied. Download it first.")
-    return folder, {path: folder / path[start:] for path in files}
+    real_dest = Path(os.path.realpath(folder))
+    for path in (source, *links):
+        real = Path(os.path.realpath(path))
+        if real_dest.is_relative_to(real) or real.is_relative_to(real_dest):
+            raise UsageError(f"{folder} overlaps the source, at {path}. Choose another folder.")
+    start = len(source.rstrip("/")) + 1
+    twins = {folder / link[start:]: folder / to[start:] for link, to in links.items() if link != to}
+    return folder, {path: folder / path[start:] for path in files}, twins
 
 
 def _recipe(path: str, *details: object) -> str:
@@ -97,11 +99,12 @@ def _copy(path: str, draft: Path) -> None:
         shutil.copyfileobj(original, copy)
 
 
-def _updated_info(layout: Layout, where: dict[str, Path], settings: Settings) -> dict[str, Any]:
+def _updated_info(layout: Layout, new_root: Path, options: Options) -> dict[str, Any]:
     """The dataset's info.json, with each camera described as it is now."""
     info = read_json(layout.metadata.root + targets.INFO)
     for camera, clips in layout.clips.items():
-        old, new = (catalog.describe(p)[1].index for p in (clips[0].path, where[clips[0].path]))
+        copy = new_root / clips[0].path[len(layout.metadata.root) + 1 :]
+        old, new = (catalog.describe(path)[1].index for path in (clips[0].path, copy))
         feature, size = info["features"][camera], [new.picture.height, new.picture.width]
         if size != [old.picture.height, old.picture.width]:
             shape = feature["shape"]
@@ -112,8 +115,8 @@ def _updated_info(layout: Layout, where: dict[str, Path], settings: Settings) ->
             "video.width": size[1],
             "video.codec": new.codec.name,
             "video.pix_fmt": new.codec.pixel_format,
-            "video.g": settings.keyframe_interval,
-            "video.crf": settings.crf,
+            "video.g": options.keyframe_interval,
+            "video.crf": options.crf,
             "video.preset": None,
             "has_audio": False,
         }
@@ -126,43 +129,39 @@ def _reencode_all(
     videos: dict[str, Video],
     where: dict[str, Path],
     keyframes: dict[str, set[int]],
-    settings: Settings,
+    options: Options,
     journal: Journal,
 ) -> list[tuple[float, bool] | str]:
     """For each video, its mean squared error and whether it was made now; or what went wrong."""
     stopped = threading.Event()
     threads = max(1, default_threads() // max(1, len(videos)))
-    total = sum(video.length() for video in videos.values())
 
-    def convert(path: str, advance: Callable[[Any], object]) -> tuple[float, bool] | str:
-        video = videos[path]
+    def step(frames: int) -> None:
+        if stopped.is_set():
+            raise KeyboardInterrupt
+        advance(frames / 2)
 
-        def step(frames: int) -> None:
-            if stopped.is_set():
-                raise KeyboardInterrupt
-            advance(frames / 2)
+    def write(path: str, draft: Path) -> float:
+        with open_container(videos[path].source) as container:
+            if len(container.streams.video) > 1:
+                warn_once(draft, f"{path} has several video streams. Only the main one is kept.")
+        how: Any = {"keyframes": keyframes[os.path.realpath(path)], "threads": threads}
+        return reencode(videos[path], draft, where[path].suffix, options, advance=step, **how)
 
-        def write(draft: Path) -> float:
-            with open_container(video.source) as container:
-                if len(container.streams.video) > 1:
-                    message = f"{video.name} has several video streams. Only the main one is kept."
-                    warnings.warn(message, LazyClipWarning, stacklevel=2)
-            options: Any = {"keyframes": keyframes.get(path, ()), "threads": threads}
-            return reencode(video, draft, where[path].suffix, settings, advance=step, **options)
-
+    def convert(path: str) -> tuple[float, bool] | str:
         try:
-            recipe = _recipe(path, video.index.digest.hex(), *settings)
-            error, made = journal.ensure(where[path], recipe, write)
+            recipe = _recipe(path, videos[path].index.digest.hex(), *options)
+            error, made = journal.ensure(where[path], recipe, partial(write, path))
         except LazyClipError as failure:
             return str(failure)
         except (av.FFmpegError, OSError) as failure:
-            return f"{video.name} could not be re-encoded to {where[path]}: {failure.strerror}."
-        advance(0 if made else video.length())
+            return f"{path} could not be re-encoded to {where[path]}: {failure.strerror}."
+        advance(0 if made else videos[path].length())
         return error, made
 
-    with progress("Re-encoding", total, "frame") as advance:
+    with progress("Re-encoding", sum(v.length() for v in videos.values()), "frame") as advance:
         try:
-            return run_all(lambda path: convert(path, advance), list(videos))
+            return run_all(convert, list(videos))
         finally:
             stopped.set()
 
@@ -196,38 +195,39 @@ def _report(before: list[Video], after: list[Video], errors: list[float], size: 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = Settings(arguments.size, arguments.keyframe_interval, arguments.crf)
-    MAX_FRAME_PIXELS.check(math.prod(settings.size or ()), "--size")
+    options = Options(arguments.size, arguments.keyframe_interval, arguments.crf)
+    MAX_FRAME_PIXELS.check(math.prod(options.size or ()), "--size")
     source = paths.absolute(arguments.source)
     found = targets.expand([source])
-    folder, where = _destinations(source, arguments.dest)
-    layouts = [read_layout(root) for root in found.datasets]
-    keyframes: dict[str, set[int]] = {}
-    for layout in layouts:
+    folder, where, links = _destinations(source, arguments.dest)
+    infos = {root + targets.INFO: read_layout(root) for root in found.datasets}
+    keyframes: dict[str, set[int]] = defaultdict(set)
+    for layout in infos.values():
         layout.raise_faults()
         for clip in (clip for clips in layout.clips.values() for clip in clips):
-            keyframes.setdefault(clip.path, set()).add(clip.first)
+            keyframes[os.path.realpath(clip.path)].add(clip.first)
 
-    opened = dict(zip(found.videos, targets.open_all(found.videos), strict=True))
-    videos = {path: video for path, video in opened.items() if isinstance(video, Video)}
+    videos, unopened = targets.open_all(found.videos)
     journal = Journal(folder)
-    results = _reencode_all(videos, where, keyframes, settings, journal)
-    failures = [str(error) for error in opened.values() if not isinstance(error, Video)]
-    failures += [result for result in results if isinstance(result, str)]
-    infos = {layout.metadata.root + targets.INFO: layout for layout in layouts}
-    for path in where.keys() - opened.keys() - infos.keys():
+    results = _reencode_all(videos, where, keyframes, options, journal)
+    for path in where.keys() - found.videos - infos.keys():
         journal.ensure(where[path], _recipe(path), partial(_copy, path))
-    if failures:
+    for link, target in links.items():
+        if os.path.realpath(link) != os.path.realpath(target):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(os.path.relpath(target, link.parent))
+    if failures := [*unopened.values(), *(result for result in results if isinstance(result, str))]:
         for failure in failures:
             print(f"lazyclip: error: {failure}", file=sys.stderr)
-        print(f"{len(opened) - len(failures):,} of {len(opened):,} video(s) are done.")
+        print(f"{len(found.videos) - len(failures):,} of {len(found.videos):,} video(s) are done.")
         return 1
 
     # Last, so that a dataset which is not complete does not open.
     for path, layout in infos.items():
-        text = json.dumps(_updated_info(layout, where, settings), indent=4)
-        journal.ensure(where[path], _recipe(path, *settings), partial(Path.write_text, data=text))
-        read_layout(where[path].parent.parent).raise_faults()
+        root = where[path].parent.parent
+        text = json.dumps(_updated_info(layout, root, options), indent=4)
+        journal.ensure(where[path], _recipe(path, *options), partial(Path.write_text, data=text))
+        read_layout(root).raise_faults()
     errors = [result[0] for result in results if not isinstance(result, str)]
     resumed = sum(not result[1] for result in results)
     print(
@@ -238,5 +238,5 @@ def run(arguments: argparse.Namespace) -> int:
         after = for_each_file(
             "Indexing", lambda path: catalog.describe(where[path])[1], list(videos)
         )
-        _report(list(videos.values()), after, errors, settings.size)
+        _report(list(videos.values()), after, errors, options.size)
     return 0

@@ -14,6 +14,7 @@ import numpy as np
 from av.video.frame import PictureType
 
 from lazyclip._codec import geometry
+from lazyclip._codec.encoder import EncoderSetup
 from lazyclip._decode.playback import play
 from lazyclip._index.index import Index
 from lazyclip._index.scan import scan
@@ -23,10 +24,9 @@ from lazyclip.errors import DamagedVideoError
 
 # Any other extension gets MP4 inside: the rest lose timestamps, or need a demuxer to read.
 _CONTAINERS = {".mkv": "matroska", ".webm": "webm", ".mov": "mov"}
-_BT601, _LIMITED_RANGE = 6, 1
 
 
-class Settings(NamedTuple):
+class Options(NamedTuple):
     """The defaults come from examples/benchmarks/optimize.py."""
 
     size: tuple[int, int] | None = None
@@ -34,29 +34,12 @@ class Settings(NamedTuple):
     crf: int = 20
 
 
-class Recipe(NamedTuple):
-    encoder: str
-    pixel_format: str
-    options: dict[str, str]
-    lossless: bool
-
-
-def _recipe(index: Index, container: str, size: tuple[int, int], settings: Settings) -> Recipe:
-    interval, source_format = str(settings.keyframe_interval), index.codec.pixel_format
-    if source_format.startswith("gray12"):  # What LeRobot stores depth as.
-        params = f"lossless=1:keyint={interval}:bframes=0:open-gop=0:scenecut=0:log-level=none"
-        return Recipe("libx265", "gray12le", {"x265-params": params, "forced-idr": "1"}, True)
+def _codec(index: Index, container: str) -> tuple[str, bool]:
+    """The copy's codec, and whether it is lossless."""
+    source = index.codec.pixel_format
     if index.picture.channels == 1:
-        return Recipe("ffv1", "gray16le", {"g": "1", "level": "3"}, True)
-    chroma = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
-    if container == "webm":
-        options = {"g": interval, "crf": str(settings.crf), "b": "0", "cpu-used": "5"}
-        return Recipe("libvpx-vp9", chroma, options | {"lag-in-frames": "0"}, False)
-    options = {"g": interval, "bf": "0", "sc_threshold": "0", "forced-idr": "1"}
-    options |= {"preset": "veryfast", "tune": "fastdecode"}
-    if source_format and av.VideoFormat(source_format).is_rgb:
-        return Recipe("libx264rgb", "rgb24", options | {"qp": "0"}, True)
-    return Recipe("libx264", chroma, options | {"crf": str(settings.crf)}, False)
+        return "hevc" if source.startswith("gray12") else "ffv1", True
+    return "vp9" if container == "webm" else "h264", bool(source) and av.VideoFormat(source).is_rgb
 
 
 def _frames(video: Video, size: tuple[int, int]) -> Iterator[Any]:
@@ -64,17 +47,11 @@ def _frames(video: Video, size: tuple[int, int]) -> Iterator[Any]:
         yield geometry.resize(geometry.upright(planes, video.index.picture), size)
 
 
-def _to_av(frame: Any, recipe: Recipe) -> av.VideoFrame:
-    if len(frame) == 1:
-        return av.VideoFrame.from_ndarray(np.ascontiguousarray(frame[0]), recipe.pixel_format)
-    return av.VideoFrame.from_ndarray(np.ascontiguousarray(frame.transpose(1, 2, 0)), "rgb24")
-
-
 def reencode(
     video: Video,
     path: Path,
     suffix: str,
-    settings: Settings,
+    options: Options,
     *,
     keyframes: Collection[int] = (),
     threads: int = 1,
@@ -85,9 +62,14 @@ def reencode(
     `keyframes` are forced in addition to the regular ones. `advance` counts each frame twice.
     """
     index, picture = video.index, video.index.picture
-    size = settings.size or (picture.height, picture.width)
+    size = options.size or (picture.height, picture.width)
     container = _CONTAINERS.get(suffix.lower(), "mp4")
-    recipe = _recipe(index, container, size, settings)
+    codec, lossless = _codec(index, container)
+    crf, resized = (
+        None if lossless else options.crf,
+        picture._replace(height=size[0], width=size[1]),
+    )
+    setup = EncoderSetup(codec, crf, options.keyframe_interval, resized, live=False)
     rate = Fraction(index.fps or 30).limit_denominator(1001)
     # Muxers refuse equal timestamps, so move repeats one tick on.
     steps = np.arange(len(index))
@@ -95,13 +77,10 @@ def reencode(
     last_duration = ticks[-1] - ticks[-2] if len(ticks) > 1 else 1 / (rate * index.time_base)
     durations = iter([*np.diff(ticks).tolist(), max(1, round(last_duration))])
     with av.open(f"file:{path}", "w", container) as output:
-        stream: Any = output.add_stream(recipe.encoder, rate, recipe.options)
-        context = stream.codec_context
-        (context.height, context.width), context.pix_fmt = size, recipe.pixel_format
-        stream.time_base = context.time_base = index.time_base
-        context.thread_count, context.thread_type = threads, "FRAME"
-        if recipe.pixel_format.startswith("yuv"):
-            context.colorspace, context.color_range = _BT601, _LIMITED_RANGE
+        stream: Any = output.add_stream(setup.encoder, rate)
+        setup.apply(stream.codec_context)
+        stream.time_base = stream.codec_context.time_base = index.time_base
+        stream.codec_context.thread_count, stream.codec_context.thread_type = threads, "FRAME"
 
         def write(frame: av.VideoFrame | None) -> None:
             for packet in stream.encode(frame):
@@ -109,7 +88,7 @@ def reencode(
                 output.mux(packet)
 
         for number, pixels in enumerate(_frames(video, size)):
-            frame = _to_av(pixels, recipe)
+            frame = setup.frame(pixels)
             frame.pts, frame.time_base = ticks[number], index.time_base
             if number in keyframes:
                 frame.pict_type = PictureType.I
@@ -117,7 +96,7 @@ def reencode(
             advance(1)
         write(None)
     source = LocalFile(str(path))
-    return _compare(video, Video(source, scan(source)), size, recipe.lossless, advance)
+    return _compare(video, Video(source, scan(source)), size, lossless, advance)
 
 
 def _squared_error(one: Any, other: Any) -> float:

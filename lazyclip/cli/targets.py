@@ -39,12 +39,6 @@ def is_video(path: str) -> bool:
     return path.lower().endswith(VIDEO_SUFFIXES)
 
 
-def files_under(folder: str) -> list[str]:
-    """Hidden files and folders, such as .git and macOS's "._" companions, are left out."""
-    found = (path.replace(os.sep, "/") for path in list_files(folder))
-    return [path for path in found if "/." not in path[len(folder.rstrip("/")) :]]
-
-
 def is_folder(path: str) -> bool:
     if not paths.is_url(path):
         return os.path.isdir(path)
@@ -65,7 +59,7 @@ def expand(sources: Sequence[str]) -> Targets:
         if not is_folder(source):
             videos.append(source)
             continue
-        files = files_under(source)
+        files = list_files(source)
         if not files and paths.is_url(source):
             files = _named_by_metadata(source.rstrip("/"))
         roots = [path.removesuffix(INFO) for path in files if path.endswith(INFO)]
@@ -80,20 +74,18 @@ def expand(sources: Sequence[str]) -> Targets:
     return Targets(list(dict.fromkeys(videos)), list(dict.fromkeys(datasets)))
 
 
-def try_open(path: str) -> Video | LazyClipError:
-    try:
-        return catalog.describe(path)[1]
-    except LazyClipError as error:
-        return error
+def open_all(videos: Sequence[str]) -> tuple[dict[str, Video], dict[str, str]]:
+    """By path: the videos that open, and the errors of the others."""
 
+    def attempt(path: str) -> Video | str:
+        try:
+            return catalog.describe(path)[1]
+        except LazyClipError as error:
+            return str(error)
 
-def open_all(videos: Sequence[str]) -> list[Video | LazyClipError]:
-    return for_each_file("Indexing", try_open, videos)
-
-
-def short_name(path: str) -> str:
-    """Relative to the working directory, where it lies inside it."""
-    return path.removeprefix(os.path.join(os.getcwd(), ""))
+    opened = dict(zip(videos, for_each_file("Indexing", attempt, videos), strict=True))
+    errors = {path: error for path, error in opened.items() if isinstance(error, str)}
+    return {path: video for path, video in opened.items() if isinstance(video, Video)}, errors
 
 
 def parse_size(text: str) -> tuple[int, int]:

@@ -122,10 +122,9 @@ def run(arguments: argparse.Namespace) -> int:
     paths, datasets = targets.expand(arguments.sources)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* is truncated")  # Listed below.
-        opened = targets.open_all(paths)
-        videos = [video for video in opened if isinstance(video, Video)]
-        problems = [str(error) for error in opened if not isinstance(error, Video)]
-        problems += _check_videos(videos)
+        opened, errors = targets.open_all(paths)
+        videos = list(opened.values())
+        problems = [*errors.values(), *_check_videos(videos)]
         for root in datasets:
             problems += _check_dataset(root)
     problems = sorted(set(problems))
