@@ -63,7 +63,7 @@ def store(folder):
     use_cache(folder / "cache")
     refs = {}
     for path in FILES:
-        with suppress(lazyclip.InvalidVideoError):  # An old PyAV refuses a few.
+        with suppress(lazyclip.BackendError):  # PyAV 15 refuses new extradata.
             refs[path.name] = VideoClipRef.from_file(path)
     torch.save(refs, folder / "references.pt")
     steps = rollout([7, 5])
@@ -80,7 +80,7 @@ def check(own):
     own = Path(own)
     for folder in set(own.parent.iterdir()) - {own}:
         expected = torch.load(folder / "frames.pt")
-        assert len(expected) >= len(FILES) + len(CODINGS) - 2
+        assert len(expected) >= len(FILES) + len(CODINGS) - 1
         cache = shutil.copytree(folder / "cache", own / f"cache-of-{folder.name}")
         before = {path: path.stat().st_ino for path in cache.rglob("*")}
         use_cache(cache)

@@ -9,12 +9,11 @@ import torch
 from numbered import TESTS, play
 from tensordict import TensorDict
 
-from lazyclip import DecodeVideoTransform, InvalidVideoError, VideoClipRef
+from lazyclip import BackendError, DecodeVideoTransform, VideoClipRef
 from lazyclip._codec import compat
 
 PIXELS = TESTS / "data" / "pixels"
 STORED = dict(np.load(PIXELS / "expected.npz"))
-NEED_SIDE_DATA = ("new_extradata.flv", "palette_changes.avi")
 # FFmpeg's routines for other processors round differently.
 SLACK = 0 if platform.machine() == "x86_64" else 3
 
@@ -29,8 +28,8 @@ def distance(frames, name):
 def test_frames_equal_the_stored_pixels(name, backend):
     try:
         ref = VideoClipRef.from_file(PIXELS / name)
-    except InvalidVideoError as refusal:
-        assert name in NEED_SIDE_DATA and not compat.HAS_SIDE_DATA and "PyAV" in str(refusal)
+    except BackendError as refusal:
+        assert name == "new_extradata.flv" and not compat.HAS_SIDE_DATA and "PyAV" in str(refusal)
         return
 
     assert distance(ref.decode(backend=backend), name) <= SLACK
