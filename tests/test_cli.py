@@ -66,8 +66,8 @@ def test_a_picture_never_replaces_a_video(command, episodes):
 def test_inspect_counts_the_packets_that_a_plan_feeds(command, episodes):
     (facts,) = json.loads(command("inspect", "--json", episodes[0]))
     index = catalog.describe(episodes[0])[1].index
-    runs = [plan.plan(index, np.array([frame]))[0].runs[0] for frame in range(40)]
-    fed = np.mean([len(plan.packets_to_feed(index.flags, run)) for run in runs])
+    each = [plan.Wanted(*np.array([[0], [frame], [0], [0]])) for frame in range(40)]
+    fed = np.mean([len(plan.plan([index], wanted, [0]).packets) for wanted in each])
 
     assert facts["packets_per_random_frame"] == pytest.approx(fed, abs=0.01)
     wanted = {"codec": "h264", "height": 48, "width": 64, "frames": 40, "fps": 30}

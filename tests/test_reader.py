@@ -13,12 +13,15 @@ from torch.nn.functional import interpolate
 import lazyclip
 from lazyclip import DecodeVideoTransform, UsageError, VideoClipRef
 from lazyclip._codec import decoders, pyav
-from lazyclip._decode import fetch, plan
+from lazyclip._decode import fetch, native, schedule
 from lazyclip._io.source import LocalFile
 from lazyclip._runtime import threads
-from lazyclip._sources import catalog
 
-USUAL_DECODER = pyav.PyAVDecoder
+
+@pytest.fixture
+def pyav_loop(monkeypatch):
+    """Its steps can be watched. test_loops.py shows that the native loop does the same."""
+    monkeypatch.setattr(native, "obstacle", lambda: "it is turned off")
 
 
 def spy(monkeypatch, owner, name):
@@ -32,7 +35,7 @@ def spy(monkeypatch, owner, name):
     return calls
 
 
-def test_each_slice_is_one_ranged_read_for_all_keys(steps, monkeypatch, backend):
+def test_each_slice_is_one_ranged_read_for_all_keys(steps, monkeypatch, pyav_loop, backend):
     rows = torch.cat([torch.arange(*ends) for ends in [(1, 6), (26, 38), (45, 75), (90, 98)]])
     batch = steps[rows]
     batch["next", "frame"] = steps["frame"][rows + 1]
@@ -46,7 +49,7 @@ def test_each_slice_is_one_ranged_read_for_all_keys(steps, monkeypatch, backend)
 
 
 @pytest.mark.parametrize("name", ["h264_open_gop.mp4", "av1_gop2.mp4", "audio_first.mkv"])
-def test_any_slice_of_a_file_is_one_read(name, monkeypatch):
+def test_any_slice_of_a_file_is_one_read(name, monkeypatch, pyav_loop):
     ref = VideoClipRef.from_file(AWKWARD / name)
     reads = spy(monkeypatch, LocalFile, "read_into")
     for start in range(40):
@@ -54,9 +57,9 @@ def test_any_slice_of_a_file_is_one_read(name, monkeypatch):
     assert len(reads) == 40
 
 
-def test_each_distinct_frame_is_decoded_once(steps, monkeypatch):
+def test_each_distinct_frame_is_decoded_once(steps, monkeypatch, pyav_loop):
     batch = TensorDict(a=steps["frame"][[3, 3, 4, 50]], b=steps["frame"][[4, 5, 50, 3]])
-    converted = spy(monkeypatch, USUAL_DECODER, "planes")
+    converted = spy(monkeypatch, pyav.PyAVDecoder, "planes")
 
     DecodeVideoTransform(in_keys=["a", "b"], offsets=[0, 1])(batch)
 
@@ -65,19 +68,11 @@ def test_each_distinct_frame_is_decoded_once(steps, monkeypatch):
     assert numbers(batch["b"]) == [[4, 5], [5, 6], [110, 111], [3, 4]]
 
 
-def test_packets_that_nothing_wanted_needs_are_skipped(episodes):
-    index = catalog.describe(episodes[0])[1].index
-    ((run,),) = (read.runs for read in plan.plan(index, np.array([20])))
-
-    fed = plan.packets_to_feed(index.flags, run)
-
-    assert index.ranks[fed].tolist() == [12, 16, 14, 20]
-
-
 def test_an_enormous_group_is_read_in_pieces(tmp_path, monkeypatch):
     path = write_video(tmp_path / "one_group.mp4", range(60), options={"g": "999"})
     ref = VideoClipRef.from_file(path)
-    monkeypatch.setattr(fetch, "MAX_READ_BYTES", 1000)
+    for module in (fetch, schedule):
+        monkeypatch.setattr(module, "MAX_READ_BYTES", 1000)
     reads = spy(monkeypatch, LocalFile, "read_into")
 
     assert numbers(ref.decode()) == list(range(60))
@@ -121,10 +116,10 @@ def test_dtype_casts_without_scaling(steps, dtype):
 
 
 @pytest.mark.parametrize(("cache_bytes", "second_time"), [(0, 20), (10**6, 0), (50_000, 15)])
-def test_the_frame_cache_is_bounded(steps, monkeypatch, cache_bytes, second_time):
+def test_the_frame_cache_is_bounded(steps, monkeypatch, pyav_loop, cache_bytes, second_time):
     transform = DecodeVideoTransform(in_keys=["frame"], cache_bytes=cache_bytes)
     transform(steps[30:50])["frame"].zero_()
-    converted = spy(monkeypatch, USUAL_DECODER, "planes")
+    converted = spy(monkeypatch, pyav.PyAVDecoder, "planes")
 
     batch = transform(steps[30:50])
 
@@ -151,8 +146,11 @@ def test_memory_that_a_caller_holds_is_never_recycled(steps):
 
 
 def test_decoders_are_shared_between_files_and_bounded(steps, monkeypatch):
-    monkeypatch.setattr(decoders, "_capacity", 8)
-    opened = spy(monkeypatch, USUAL_DECODER, "__init__")
+    capacity = [8]
+    monkeypatch.setattr(decoders, "_capacity", lambda: capacity)
+    steps["frame"].decode()  # The proofs open decoders of their own.
+    decoders.close_idle()
+    opened = spy(monkeypatch, native.NativeDecoder, "__init__")
     steps["frame"].decode(num_threads=1)
     assert len(opened) == 1
 
@@ -191,8 +189,8 @@ def test_cores_are_shared_among_ranks_and_workers(monkeypatch):
         ("LAZYCLIP_MAX_DECODE_BYTES", "1e5"),
     ],
 )
-def test_limits_refuse_before_decoding(episodes, monkeypatch, variable, value):
-    converted = spy(monkeypatch, USUAL_DECODER, "planes")
+def test_limits_refuse_before_decoding(episodes, monkeypatch, pyav_loop, variable, value):
+    converted = spy(monkeypatch, pyav.PyAVDecoder, "planes")
     monkeypatch.setenv(variable, value)
     with pytest.raises(UsageError, match=rf"0\.mp4.*{variable}"):
         VideoClipRef.from_file(episodes[0]).decode()

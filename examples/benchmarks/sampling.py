@@ -3,7 +3,8 @@
     python examples/benchmarks/sampling.py [WORKLOAD ...] [--device cuda]
 
 Readers take turns on the same batches, each decoding the frame and the next frame. Their pixels
-are compared, and the median time is reported. Needs torchcodec, and so FFmpeg's libraries.
+are compared, and the median time is reported. lazyclip and TorchRL are timed over a real buffer's
+`sample()`. Needs torchcodec, and so FFmpeg's libraries.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import av
 import numpy as np
 import torch
 import torchrl.data
@@ -27,9 +29,10 @@ from torchcodec.decoders import VideoDecoder
 from workloads import WORKLOADS, Workload, machine
 
 import lazyclip
-from lazyclip._codec import decoders
-from lazyclip._decode.fetch import Fetch
-from lazyclip._decode.plan import packets_to_feed, plan
+from lazyclip._codec.pyav import open_context
+from lazyclip._decode import driver
+from lazyclip._decode.plan import plan
+from lazyclip._decode.reader import Request, gather
 from lazyclip._runtime.threads import default_threads
 from lazyclip._sources import catalog
 
@@ -39,18 +42,32 @@ KEYS = ["frame", ("next", "frame")]
 Reader = Callable[[torch.Tensor, torch.Tensor], Callable[[], object]]
 
 
-def with_transform(ref_class: type, transform: Callable, paths: list[str]) -> Reader:
+class GivenRows(torchrl.data.RandomSampler):
+    rows: torch.Tensor
+
+    def sample(self, storage, batch_size):
+        return self.rows, {}
+
+
+def in_buffer(ref_class: type, transform: Callable, paths: list[str], length: int) -> Reader:
+    """A buffer with a row for each frame but the last of each file."""
+    files = torch.arange(len(paths)).repeat_interleave(length - 1)
+    frames = torch.arange(length - 1).repeat(len(paths))
+    now, then = (ref_class(tuple(paths), frames + shift, files) for shift in (0, 1))
+    sampler, storage = GivenRows(), torchrl.data.LazyTensorStorage(len(files))
+    buffer = torchrl.data.ReplayBuffer(storage=storage, sampler=sampler, transform=transform)
+    buffer.extend(TensorDict({"frame": now, "next": {"frame": then}}, batch_size=len(files)))
+
     def prepare(files, frames):
-        now, then = (ref_class(tuple(paths), frames + shift, files) for shift in (0, 1))
-        batch = TensorDict({"frame": now, "next": {"frame": then}}, batch_size=len(frames))
-        return lambda: tuple(map(transform(batch).get, KEYS))
+        sampler.rows = files * (length - 1) + frames
+        return lambda: tuple(map(buffer.sample(len(files)).get, KEYS))
 
     return prepare
 
 
-def torchrl_reader(paths: list[str], device: str, cache_size: int) -> Reader:
+def torchrl_reader(paths: list[str], length: int, device: str, cache_size: int) -> Reader:
     transform = torchrl.envs.transforms.DecodeVideoTransform(in_keys=KEYS, device=device)
-    inner = with_transform(torchrl.data.VideoClipRef, transform, paths)
+    inner = in_buffer(torchrl.data.VideoClipRef, transform, paths, length)
     # TorchRL has one decoder cache per process. Each of its readers gets its own here.
     cache = type(torchrl.data.video._DECODER_CACHE)()
 
@@ -93,52 +110,53 @@ def hand_tuned(paths: list[str], device: str) -> Reader:
 
 
 def codec_floor(paths: list[str]) -> Reader:
-    """Only the codec's work on the needed packets, on one thread: no reads, colours or copies."""
+    """Only PyAV's decoding of the needed packets, on one thread: no reads, colours or copies."""
     videos = [catalog.describe(path)[1] for path in paths]
+    context = open_context(videos[0].index.codec)
+    context.open()
 
     def prepare(files, frames):
-        runs = []
-        for file in files.unique().tolist():
-            video, mine = videos[file], frames[files == file].numpy()
-            for read in plan(video.index, np.union1d(mine, mine + 1)):
-                fetch = Fetch(video, read)
-                for run in read.runs:
-                    data = fetch.packets(packets_to_feed(video.index.flags, run))
-                    runs.append([(packet, -1, 0, None) for packet in data])
+        request = Request(videos, np.tile(files, 2), np.concatenate([frames, frames + 1]))
+        used, wanted = gather([request])
+        planned, runs = plan([video.index for video in used], wanted, [0] * len(used)), []
+        for first, stop, output, _ in planned.runs.tolist():
+            source, rows = used[wanted.video[output]].source, planned.packets[first:stop]
+            runs.append([av.Packet(source.read(*at)) for at in rows[["offset", "size"]].tolist()])
 
         def decode():
-            with decoders.borrow(videos[0].index, "auto") as decoder:
-                for packets in runs:
-                    for _ in decoder.decode(packets):
-                        pass
+            for packets in runs:
+                context.flush_buffers()
+                for packet in (*packets, None):
+                    context.decode(packet)
 
         return decode
 
     return prepare
 
 
-def measure(workload: Workload, folder: Path, batches: int, device: str) -> dict[str, float]:
+def measure(
+    workload: Workload, folder: Path, batches: int, device: str, quick: bool
+) -> dict[str, float]:
     """Median milliseconds per batch, by reader."""
-    paths = workload.paths(folder)
+    paths, length = workload.paths(folder), workload.frames
     lazyclip.VideoClipRef.from_files(paths)  # Indexes each file, once.
 
     def ours(**options):
         transform = lazyclip.DecodeVideoTransform(in_keys=KEYS, device=device, **options)
-        return with_transform(lazyclip.VideoClipRef, transform, paths)
+        return in_buffer(lazyclip.VideoClipRef, transform, paths, length)
 
     readers = {
-        "TorchRL": torchrl_reader(paths, device, 8),
-        "TorchRL, all open": torchrl_reader(paths, device, len(paths)),
         "hand-tuned": hand_tuned(paths, device),
         "lazyclip": ours(),
-        "lazyclip on torchcodec": ours(backend="torchcodec"),
+        "lazyclip, one thread": ours(num_threads=1),
         "codec floor": codec_floor(paths),
     }
+    if not quick:
+        readers["TorchRL"] = torchrl_reader(paths, length, device, 8)
+        readers["TorchRL, all open"] = torchrl_reader(paths, length, device, len(paths))
     times: dict[str, list[float]] = {name: [] for name in readers}
     for seed in range(batches + 1):
         batch, expected = workload.batch(seed), None
-        # On the CPU this backend has PyAV check each packet once. Time it past that.
-        readers["lazyclip on torchcodec"](*batch)()
         for name, prepare in readers.items():
             call = prepare(*batch)
             time.sleep(0.05)  # Lets torch's OpenMP threads stop spinning after the comparison.
@@ -153,6 +171,8 @@ def measure(workload: Workload, folder: Path, batches: int, device: str) -> dict
                 close = device != "cpu" and (got.float() - wanted).abs().mean() < 2
                 assert close or torch.equal(got, wanted), f"{name} gave other pixels"
             pixels = got = None
+    loops = driver.runs_by_loop()
+    assert set(loops) <= {driver.NATIVE, driver.NVDEC}, f"A slower loop ran: {loops}"
     medians = {name: statistics.median(values[1:]) for name, values in times.items()}
     medians["codec floor"] /= default_threads()
     return medians
@@ -165,24 +185,24 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="for the videos (2 GB)")
     parser.add_argument("--json", type=Path, help="save the results here")
+    parser.add_argument("--quick", action="store_true", help="leave out TorchRL, which is slow")
     args = parser.parse_args()
 
     print(machine(), "\nMilliseconds per batch\n")
     results = {}
     for name in args.workloads or WORKLOADS:
-        ms = measure(WORKLOADS[name], args.folder, args.batches, args.device)
-        if not results:
-            columns = ["Workload", *ms, "Over TorchRL", "Over hand-tuned", "Share of floor"]
-            print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-        results[name], ours = ms, ms["lazyclip"]
-        ratios = [f"{ms['TorchRL'] / ours:.1f}x", f"{ms['hand-tuned'] / ours:.2f}x"]
-        cells = [
-            name,
-            *(f"{v:,.0f}" for v in ms.values()),
-            *ratios,
-            f"{ms['codec floor'] / ours:.0%}",
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        results[name] = ms = measure(
+            WORKLOADS[name], args.folder, args.batches, args.device, args.quick
+        )
+        ours = ms["lazyclip"]
+        cells = {"Workload": name} | {reader: f"{value:,.1f}" for reader, value in ms.items()}
+        for other in [reader for reader in ("TorchRL", "hand-tuned") if reader in ms]:
+            cells[f"Over {other}"] = f"{ms[other] / ours:.2f}x"
+        cells["Over one thread"] = f"{ms['lazyclip, one thread'] / ours:.2f}x"
+        cells["Share of floor"] = f"{ms['codec floor'] / ours:.0%}"
+        if len(results) == 1:
+            print(f"| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
+        print(f"| {' | '.join(cells.values())} |", flush=True)
     if args.json:
         args.json.write_text(json.dumps({"machine": machine(), "ms": results}, indent=1) + "\n")
 

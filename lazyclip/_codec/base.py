@@ -40,8 +40,8 @@ class Preamble(NamedTuple):
     new_extradata: bytes = b""
 
 
-# The data; the rank, which travels through the decoder as the pts (-1 for none); whether it is
-# a keyframe; and what must come with it. A plain tuple, because one is made for every packet.
+# The data; the rank, which travels through the decoder as the pts (-1 for none); FFmpeg's
+# flags, where 1 is a keyframe; and what must come with it.
 Packet = tuple[memoryview, int, int, Preamble | None]
 
 

@@ -3,34 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
-import torch
-
-from lazyclip._codec.base import Codec, Decoder
-from lazyclip._codec.pyav import PyAVDecoder
-from lazyclip._codec.torchcodec import TorchCodecDecoder, library
-from lazyclip._index.index import Index
 from lazyclip._runtime.process import per_process
 from lazyclip._runtime.threads import default_threads
 from lazyclip.errors import UsageError
 
-BACKENDS = ("auto", "pyav", "torchcodec")
-CPU = torch.device("cpu")
+D = TypeVar("D")
 
-_Kind = tuple[str, torch.device, Codec]
-
-_idle = per_process(list[tuple[_Kind, Decoder]])  # Least recently used first.
-_capacity = max(8, 4 * default_threads())
+_idle = per_process(list[tuple[Hashable, Any]])  # Least recently used first.
 _lock = per_process(threading.Lock)
-
-
-def check_backend(backend: str) -> None:
-    if backend not in BACKENDS:
-        raise UsageError(f"Unknown backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
-    if backend == "torchcodec":
-        library()
+_capacity = per_process(lambda: [max(8, 4 * default_threads())], inherited=True)
 
 
 def _trim(count: int) -> None:
@@ -45,18 +30,17 @@ def set_video_decoder_cache_size(maxsize: int) -> None:
     The default is four per core, and at least 8. Files with the same encoding share decoders,
     and a decoder holds no file open, so this need not grow with the number of files.
     """
-    global _capacity
     if maxsize < 0:
         raise UsageError(f"maxsize must be 0 or more, got {maxsize}.")
-    _capacity = int(maxsize)
-    _trim(_capacity)
+    _capacity()[0] = int(maxsize)
+    _trim(int(maxsize))
 
 
 def close_idle() -> None:
     _trim(0)
 
 
-def _take(kind: _Kind) -> Decoder | None:
+def _take(kind: Hashable) -> Any:
     with _lock():
         for position in range(len(_idle()) - 1, -1, -1):
             if _idle()[position][0] == kind:
@@ -64,22 +48,13 @@ def _take(kind: _Kind) -> Decoder | None:
     return None
 
 
-def _open(backend: str, device: torch.device, codec: Codec) -> Decoder:
-    if backend == "torchcodec":
-        return TorchCodecDecoder(codec, device)
-    return PyAVDecoder(codec)
-
-
 @contextmanager
-def borrow(index: Index, backend: str, device: torch.device = CPU) -> Iterator[Decoder]:
-    """A decoder for the caller alone. It is not reused after an exception."""
-    if backend == "auto":
-        backend = "pyav"
-    kind = (backend, device, index.codec)
-    decoder = (_take(kind) if index.reusable else None) or _open(*kind)
+def borrow(make: Callable[..., D], *arguments: Hashable, reusable: bool = True) -> Iterator[D]:
+    """A `make(*arguments)` for the caller alone. It is not reused after an exception."""
+    kind = (make, *arguments)
+    decoder = (_take(kind) if reusable else None) or make(*arguments)
     yield decoder
-    if index.reusable:
+    if reusable:
         with _lock():
             _idle().append((kind, decoder))
-        if len(_idle()) > _capacity:
-            _trim(_capacity)
+        _trim(_capacity()[0])

@@ -11,6 +11,14 @@ from torch.nn.functional import interpolate
 from lazyclip._codec.base import Picture
 
 
+def fitted(planes: Any, picture: Picture, size: tuple[int, int]) -> Any:
+    """A decoder's planes, upright and at `size`."""
+    if not (picture.mirrored or picture.quarter_turns) and tuple(planes[0].shape) == size:
+        return planes
+    frame = planes if isinstance(planes, torch.Tensor) else np.asarray(planes)
+    return resize(upright(frame, picture), size)
+
+
 def upright(frame: Any, picture: Picture) -> Any:
     """Apply the display matrix to a `[C, H, W]` array or tensor."""
     library: Any = np if isinstance(frame, np.ndarray) else torch

@@ -24,10 +24,13 @@ def safety_options(codec: Codec) -> dict[str, Any]:
     }
 
 
-def open_context(codec: Codec) -> av.VideoCodecContext:
+def decoder_name(codec: Codec) -> str:
     # FFmpeg's own "av1" decoder only drives hardware.
-    name = "libdav1d" if codec.name == "av1" else codec.name
-    context = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
+    return "libdav1d" if codec.name == "av1" else codec.name
+
+
+def open_context(codec: Codec) -> av.VideoCodecContext:
+    context = cast(av.VideoCodecContext, av.CodecContext.create(decoder_name(codec), "r"))
     context.thread_count = 1
     context.width, context.height = codec.width, codec.height
     if codec.pixel_format:

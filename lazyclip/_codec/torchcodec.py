@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
-from types import ModuleType
+from importlib import import_module, metadata
+from itertools import chain
 from typing import Any
 
 import torch
@@ -28,36 +30,47 @@ _SPACES = {
 
 
 @functools.cache
-def _import() -> ModuleType | Exception:
+def obstacle() -> str:
+    """Why torchcodec can't decode packets here, or nothing."""
     try:
-        from torchcodec import decoders
-
+        version = metadata.version("torchcodec")
+        if version.startswith("0."):
+            return f"torchcodec {version} has no packet decoder (pip install 'torchcodec>=1.0')"
         # Recent wheels import without FFmpeg, and fail only when it is first needed.
-        decoders.ColorConverter(device="cpu")
+        import_module("torchcodec.decoders").ColorConverter(device="cpu")
     except Exception as error:  # A missing library surfaces as any of several types.
-        return error
-    return decoders
+        return (
+            f"torchcodec does not load ({type(error).__name__}). It needs FFmpeg's shared "
+            "libraries (apt install ffmpeg) and a build that matches torch "
+            "(pip install torch torchcodec)"
+        )
+    return ""
 
 
 def is_available() -> bool:
-    return not isinstance(_import(), Exception)
+    return not obstacle()
 
 
 def library() -> Any:
-    found = _import()
-    if isinstance(found, Exception):
-        raise BackendError(
-            "torchcodec does not load. It needs FFmpeg's shared libraries (apt install ffmpeg) "
-            "and a build that matches torch (pip install torch torchcodec). Or pass "
-            'backend="pyav", which needs neither.'
-        ) from found
-    return found
+    if obstacle():
+        raise BackendError(f'{obstacle()}. Or pass backend="pyav", which does not need it.')
+    return import_module("torchcodec.decoders")
+
+
+@contextmanager
+def _explained(kind: type[Exception], message: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:  # No fact about the stream.
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise kind(f"{message} ({error})") from error
 
 
 class TorchCodecDecoder:
     reports_damage = False  # It does not expose FFmpeg's flag for concealed frames.
 
-    def __init__(self, codec: Codec, device: torch.device) -> None:
+    def __init__(self, codec: Codec, device: torch.device | str) -> None:
         self._library = decoders = library()
         parameters = decoders.VideoCodecParameters(
             codec.name,
@@ -73,16 +86,14 @@ class TorchCodecDecoder:
             color_space=_SPACES.get(codec.color_space),
             video_delay=codec.reorder_depth,
         )
-        try:
+        refusal = f'torchcodec has no working decoder for {codec.name}. Pass backend="pyav".'
+        with _explained(BackendError, refusal):
             self._decoder = decoders.VideoPacketDecoder(parameters, device)
-        except (RuntimeError, ValueError) as error:
-            raise BackendError(
-                f'torchcodec has no working decoder for {codec.name}. Pass backend="pyav".'
-            ) from error
+        self._on_gpu = device != "cpu"
         self._converter = decoders.ColorConverter(device)
 
     def _packet(self, packet: Packet) -> Any:
-        data, rank, key, preamble = packet
+        data, rank, flags, preamble = packet
         side_data = {}
         if preamble is not None:
             data = memoryview(preamble.headers + data)
@@ -90,31 +101,23 @@ class TorchCodecDecoder:
         return self._library.Packet.from_bytes(
             data,
             pts=rank if rank >= 0 else None,
-            flags=int(key),
+            flags=flags,
             side_data={name: value for name, value in side_data.items() if value},
         )
 
     def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, Any]]:
         self._decoder.reset()
-        for packet in packets:
-            try:
-                frames = self._decoder.decode(self._packet(packet))
-            except RuntimeError as error:
-                raise CodecError(f"the codec reports: {error}") from error
+        for packet in chain(packets, [None]):
+            with _explained(CodecError, "torchcodec failed"):
+                decoder = self._decoder
+                frames = decoder.decode(self._packet(packet)) if packet else decoder.drain()
             for frame in frames:
                 yield frame.pts, frame
-        for frame in self._decoder.drain():
-            yield frame.pts, frame
-
-    def fill(self, frame: Any, row: Any) -> bool:
-        return False
 
     def planes(self, frame: Any, picture: Picture, interleaved: bool) -> Any:
         if picture.channels == 1:
-            if picture.dtype == "float32":
-                raise CodecError("torchcodec can't expose float samples")  # PyAV takes over.
             return frame.planes[0].numpy()[None]
         if not interleaved and frame.pixel_format == "gbrp":
             return [plane.numpy() for plane in frame.planes]
         rgb = self._converter.convert(frame).data
-        return rgb if rgb.is_cuda else rgb.numpy()
+        return rgb if self._on_gpu else rgb.numpy()

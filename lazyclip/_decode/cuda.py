@@ -1,120 +1,123 @@
-"""Decoding onto a GPU: which streams NVDEC takes, and how its work is synchronised."""
+"""Which GPU "cuda" means, and which streams its NVDEC takes."""
 
 from __future__ import annotations
 
-import functools
-import warnings
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+import threading
+import weakref
+from collections.abc import Hashable
 
-import numpy as np
 import torch
 
 from lazyclip._codec import torchcodec
-from lazyclip._decode.output import Target
-from lazyclip._runtime.lru import Lru
+from lazyclip._codec.base import Codec, CodecError
+from lazyclip._codec.pyav import PyAVDecoder
+from lazyclip._index.index import KEY
+from lazyclip._runtime.process import per_process, warn_once
 from lazyclip._sources.frame_source import Video
-from lazyclip.errors import BackendError, LazyClipWarning
+from lazyclip.errors import BackendError
 
-_NVDEC_CODECS = ("h264", "hevc", "av1", "vp8", "vp9")
+# Not VP8: torchcodec gives its hidden frames' timestamps to other frames.
+_NVDEC_CODECS = ("h264", "hevc", "av1", "vp9")
 _NVDEC_FORMATS = ("yuv420p", "yuvj420p", "yuv420p10le")
+# Of FFmpeg's AVColorSpace. The others, and untagged video, are converted as BT.601.
+_MATRICES = {1: "BT.709", 4: "FCC", 7: "SMPTE 240M", 9: "BT.2020", 10: "BT.2020"}
 
-_verdicts: Lru[str] = Lru(1024)
-_warned: set[str] = set()
+_main_gpu = per_process(lambda: [0])
+# Why NVDEC can't take a stream, or nothing, by GPU.
+_verdicts = per_process(weakref.WeakKeyDictionary[Video, dict[Hashable, str]])
+_taken_codings = per_process(set[tuple[Codec, torch.device]])
 
 
-def resolve(device: torch.device) -> torch.device:
-    """Pin "cuda" to the caller's current GPU, which decoding threads would not inherit."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if (device.index or 0) >= count:
-        raise BackendError(
-            f'device="{device}" was asked for, but torch sees {count or "no"} CUDA GPU(s). '
-            'Pass device="cpu", or check the driver and that torch is a CUDA build.'
-        )
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+class CallersGpu:
+    """Resolves "cuda" to the current device of the thread that samples.
+
+    That is 0 in any new thread, such as a buffer's prefetch threads. But a buffer draws its first
+    batch on the caller's thread, so those threads take the device that was seen then.
+    """
+
+    def __init__(self) -> None:
+        self._seen: int | None = None
+
+    def resolve(self, device: torch.device) -> torch.device:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (device.index or 0) >= count:
+            raise BackendError(
+                f'device="{device}" was asked for, but torch sees {count or "no"} CUDA GPU(s). '
+                'Pass device="cpu", or check the driver and that torch is a CUDA build.'
+            )
+        if device.index is not None:
+            return device
+        current = torch.cuda.current_device()
+        if threading.current_thread() is threading.main_thread():
+            self._seen = _main_gpu()[0] = current
+        elif current or self._seen is None:
+            self._seen = current or _main_gpu()[0]
+        return torch.device("cuda", self._seen)
+
+
+def _tags_are_in_bitstream(video: Video) -> bool:
+    """NVDEC's colour conversion does not see tags that only the container has."""
+    index, codec = video.index, video.index.codec
+    if not index.contiguous or (codec.color_space == 2 and codec.color_range != 2):
+        return True
+    first = index.entry_packets[0]
+    data = video.source.read(int(index.offsets[first]), int(index.sizes[first]))
+    packet, tags = (memoryview(data + bytes(64))[: len(data)], 0, KEY, None), []
+    for each in (codec, codec._replace(color_space=2, color_range=0)):
+        frames = [frame for _, frame in PyAVDecoder(each).decode([packet])]
+        tags.append([(_MATRICES.get(f.colorspace), f.color_range == 2) for f in frames])
+    return tags[0] == tags[1]
+
+
+def _probe(video: Video, device: torch.device | str) -> str:
+    """torchcodec falls back to the CPU by itself, and only its VideoDecoder admits to that."""
+    with video.source.open() as file:
+        options = {"stream_index": video.index.stream, "seek_mode": "approximate"}
+        status = torchcodec.library().VideoDecoder(file, device=device, **options).cpu_fallback
+    return f"torchcodec reports {status}" if status else ""
 
 
 def _obstacle(video: Video, device: torch.device) -> str:
-    """Why NVDEC can't take this stream, or nothing."""
     index, codec = video.index, video.index.codec
-    if not torchcodec.is_available():
-        return "torchcodec does not load (it needs FFmpeg's shared libraries)"
+    if torchcodec.obstacle():
+        return torchcodec.obstacle()
     if codec.name not in _NVDEC_CODECS or codec.pixel_format not in _NVDEC_FORMATS:
         return f"NVDEC does not take {codec.name} in {codec.pixel_format}"
     if index.picture.channels == 1:
         return "NVDEC's colour conversion would not keep its samples exact"
     if not index.reusable:
         return "its coding parameters change midway, or it is irregular"
-    verdict = _verdicts.get((codec, device))
-    if verdict is None:
-        # torchcodec falls back by itself, and only its VideoDecoder admits to that.
+    if type(video) is not Video:
+        return "it is a segment of a recording, which may still grow"
+    verdicts = _verdicts().setdefault(video, {})
+    if device not in verdicts:
         try:
-            with video.source.open() as file:
-                status = (
-                    torchcodec.library()
-                    .VideoDecoder(
-                        file, stream_index=index.stream, device=device, seek_mode="approximate"
-                    )
-                    .cpu_fallback
-                )
-            verdict = f"torchcodec reports {status}" if status else ""
-        except (RuntimeError, ValueError):
-            verdict = "torchcodec can't open it on this GPU"
-        _verdicts.put((codec, device), verdict)
-    return verdict
+            if not _tags_are_in_bitstream(video):
+                verdicts[device] = "NVDEC would miss the colour tags of its container"
+            elif (codec, device) in _taken_codings():
+                verdicts[device] = ""
+            else:
+                _probe(video, "cpu")
+        except (RuntimeError, ValueError, CodecError):
+            verdicts[device] = "torchcodec can't open it"
+    if device not in verdicts:
+        try:
+            verdicts[device] = _probe(video, device)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # It opens on the CPU, so this is no verdict: memory may be short.
+            return "NVDEC could not open it just now"
+    if not verdicts[device]:
+        _taken_codings().add((codec, device))
+    return verdicts[device]
 
 
 def nvdec_takes(video: Video, device: torch.device) -> bool:
     """Warns once for each reason that it does not."""
-    obstacle = _obstacle(video, device)
-    if obstacle and obstacle not in _warned:
-        _warned.add(obstacle)
-        warnings.warn(
+    if obstacle := _obstacle(video, device):
+        warn_once(
+            obstacle,
             f"{video.name} is decoded on the CPU and copied to {device}, because {obstacle}. "
             'Pass backend="pyav" to choose that and silence this warning.',
-            LazyClipWarning,
-            stacklevel=2,
         )
     return not obstacle
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-class CudaOutput:
-    """All work goes on a side stream, so that it does not queue behind training kernels."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = _side_stream(device)
-        self._tensors: list[torch.Tensor] = []
-
-    def add(self, shape: tuple[int, ...], native: torch.dtype, dtype: torch.dtype) -> None:
-        with self.working():
-            self._tensors.append(torch.empty(shape, dtype=dtype, device=self._device))
-
-    def working(self) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._stream)
-
-    def row(self, target: Target) -> None:
-        return None
-
-    def write(self, planes: Any, targets: Sequence[Target]) -> None:
-        if not isinstance(planes, torch.Tensor):
-            shape, dtype = (len(planes), *planes[0].shape), getattr(torch, planes[0].dtype.name)
-            # torch reuses a pinned block only after the copies from it have run.
-            staged = torch.empty(shape, dtype=dtype, pin_memory=True)
-            np.stack(list(planes), out=staged.numpy())
-            planes = staged.to(self._device, non_blocking=True)
-        for batch, row in targets:
-            self._tensors[batch][row].copy_(planes)
-
-    def finish(self) -> list[torch.Tensor]:
-        # Wait on the host: under prefetch, the stream that will use the batch is not known here.
-        self._stream.synchronize()
-        for tensor in self._tensors:
-            tensor.record_stream(torch.cuda.current_stream(self._device))
-        return self._tensors

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 import zlib
 from collections.abc import Generator, Iterator
 
@@ -10,11 +11,14 @@ import av
 import numpy as np
 
 from lazyclip._codec.demux import open_container
-from lazyclip._decode.plan import MAX_READ_BYTES, Read
-from lazyclip._index.index import pick
+from lazyclip._decode.plan import MAX_READ_BYTES, SKIPPED, WANTED, Plan, Table
+from lazyclip._index.index import Ints
+from lazyclip._index.inspection import Inspection
+from lazyclip._index.mp4 import NeedsFullScan
 from lazyclip._io.source import InMemory
-from lazyclip._runtime.process import no_fork
+from lazyclip._runtime.process import no_fork, per_process
 from lazyclip._sources.frame_source import Video
+from lazyclip.errors import VideoChangedError
 
 # FFmpeg's bit readers may look this far past the end of a packet.
 PADDING = 64
@@ -25,98 +29,105 @@ _PATIENCE = 2000
 
 _Packets = Generator[av.Packet, None, None]
 
+_inspections = per_process(weakref.WeakKeyDictionary[Video, Inspection])
+
 
 class PacketChanged(Exception):
     """A packet's bytes are not those that the scan saw."""
 
 
 class Fetch:
-    """The packets of one read. The first run to ask fetches them, and the last frees them."""
+    """The bytes of one read. The first thread to ask loads them."""
 
-    def __init__(self, video: Video, read: Read) -> None:
-        self._video = video
-        self._read = read
-        self._runs_left = len(read.runs)
+    def __init__(self, videos: list[Video], plan: Plan, read: int) -> None:
+        self.number, _, self.length, first_run, stop_run = plan.reads[read].tolist()
+        self.video = videos[self.number]
+        self.runs = range(first_run, stop_run)
+        runs = plan.runs[first_run:stop_run]
+        self._rows = plan.packets[runs["first_packet"][0] : runs["stop_packet"][-1]]
+        self._starts = plan.packets["number"][runs["first_packet"]]
+        # One enormous group of pictures is never held whole.
+        self.in_pieces = self.length > 2 * MAX_READ_BYTES
         self._lock = threading.Lock()
-        self._packets: dict[int, memoryview] | None = None
+        self._loaded: tuple[memoryview, int] | Exception | None = None
 
-    def packets(self, numbers: list[int]) -> Iterator[memoryview]:
-        """Yield the data of one run's packets."""
-        video, read = self._video, self._read
-        if read.last - read.first > 1 and self._too_large():
-            return _in_pieces(video, numbers)
+    def load(self) -> tuple[memoryview, int]:
+        """The bytes, and the offset that the plan gives to the first of them.
+
+        Raises `NeedsFullScan` if they are not what an unverified index assumed.
+        """
         with self._lock:
-            packets = self._packets
-            if packets is None:
-                alone = len(read.runs) == 1
-                packets = _load(video, numbers if alone else [*range(read.first, read.last + 1)])
-            self._runs_left -= 1
-            self._packets = packets if self._runs_left else None
-        return _verified(video, numbers, packets)
+            if self._loaded is None:
+                try:
+                    verified = self.video.index.verified
+                    self._loaded = self._load(self._rows) if verified else self._load_and_inspect()
+                except Exception as error:
+                    self._loaded = error
+        if isinstance(self._loaded, Exception):
+            raise self._loaded
+        return self._loaded
 
-    def preload(self, last: int) -> dict[int, memoryview] | None:
-        """Fetch ahead of the runs, up to packet `last`. None if that is too much to hold."""
-        if self._read.last - self._read.first <= 1 or not self._too_large():
-            self._packets = _load(self._video, [*range(self._read.first, last + 1)])
-        return self._packets
+    def _load(self, rows: Table) -> tuple[memoryview, int]:
+        if self.video.index.contiguous:
+            return self._read(rows["offset"], rows["offset"] + rows["size"])
+        # The demuxer's packets are laid end to end, and the plan is told where.
+        packets = _demux(self.video, rows["number"].tolist())
+        rows["offset"] = rows["size"].cumsum() - rows["size"]
+        return memoryview(b"".join([*packets, bytes(PADDING)]))[:-PADDING], 0
 
-    @property
-    def nbytes(self) -> int:
-        index, read = self._video.index, self._read
-        span = abs(int(index.offsets[read.last] - index.offsets[read.first]))
-        return span + int(index.sizes[read.last])
+    def _read(self, starts: Ints, stops: Ints) -> tuple[memoryview, int]:
+        offset = int(starts.min())
+        buffer = np.empty(int(stops.max()) - offset + PADDING, np.uint8).data
+        buffer[-PADDING:] = bytes(PADDING)
+        return buffer[: self.video.source.read_into(offset, buffer[:-PADDING])], offset
 
-    def _too_large(self) -> bool:
-        offsets = self._video.index.offsets
-        return abs(int(offsets[self._read.last] - offsets[self._read.first])) > 2 * MAX_READ_BYTES
+    def _load_and_inspect(self) -> tuple[memoryview, int]:
+        video, rows = self.video, self._rows
+        inspection = _inspections().get(video)
+        if inspection is None:
+            inspection = _inspections()[video] = Inspection(video.index)
+        numbers = np.arange(self._starts[0], inspection.through(int(rows["number"].max())) + 1)
+        starts = video.index.offsets[numbers].astype(np.int64)
+        stops = starts + video.index.sizes[numbers]
+        data, offset = self._read(starts, stops)
+        if offset + len(data) < stops.max():
+            raise VideoChangedError(
+                f"{video.name} is shorter than when it was indexed. Restore the original file, "
+                "or rebuild the references."
+            )
+        places = zip(
+            numbers.tolist(), (starts - offset).tolist(), (stops - offset).tolist(), strict=True
+        )
+        found = inspection.check({n: data[a:b] for n, a, b in places}, self._starts.tolist())
+        unneeded = np.isin(rows["number"], np.setdiff1d(found, self._starts))
+        rows["flags"][unneeded & (rows["flags"] & WANTED == 0)] |= SKIPPED
+        return data, offset
 
-
-def _in_pieces(video: Video, numbers: list[int]) -> Iterator[memoryview]:
-    """Bound the memory that one enormous group of pictures takes."""
-    pieces = video.index.offsets[numbers] // MAX_READ_BYTES
-    for piece in np.split(np.array(numbers), np.flatnonzero(np.diff(pieces)) + 1):
-        yield from _verified(video, piece.tolist(), _load(video, piece.tolist()))
-
-
-def _verified(
-    video: Video, numbers: list[int], packets: dict[int, memoryview]
-) -> Iterator[memoryview]:
-    checksums = video.index.checksums
-    found = [packets[number] for number in numbers if number in packets]
-    if len(found) != len(numbers) or (
-        len(checksums) and list(map(zlib.crc32, found)) != pick(checksums, numbers)
-    ):
-        raise PacketChanged
-    return iter(found)
-
-
-def _load(video: Video, numbers: list[int]) -> dict[int, memoryview]:
-    """The packets among `numbers` that are still in the file."""
-    index = video.index
-    if not index.contiguous:
-        return _demux(video, numbers)
-    starts = pick(index.offsets, numbers)
-    stops = [start + size for start, size in zip(starts, pick(index.sizes, numbers), strict=True)]
-    base, count = min(starts), max(stops) - min(starts)
-    buffer = np.empty(count + PADDING, np.uint8).data
-    buffer[count:] = bytes(PADDING)
-    end = base + video.source.read_into(base, buffer[:count])
-    return {
-        number: buffer[start - base : stop - base]
-        for number, start, stop in zip(numbers, starts, stops, strict=True)
-        if stop <= end
-    }
+    def packets(self, rows: Table) -> Iterator[memoryview]:
+        """The data of some of the read's packets, checked against the index."""
+        pieces = [rows]
+        if self.in_pieces:
+            if not self.video.index.verified:
+                raise NeedsFullScan
+            pieces = np.split(rows, np.flatnonzero(np.diff(rows["offset"] // MAX_READ_BYTES)) + 1)
+        for piece in pieces:
+            data, base = self._load(piece) if self.in_pieces else self.load()
+            for _, offset, size, crc, _, _ in piece.tolist():
+                packet = data[offset - base :][:size]
+                if len(packet) != size or crc not in (-1, zlib.crc32(packet)):
+                    raise PacketChanged
+                yield packet
 
 
-def _demux(video: Video, numbers: list[int]) -> dict[int, memoryview]:
+def _demux(video: Video, numbers: list[int]) -> list[bytes]:
     """The slower route, for containers that scatter or rewrite packets.
 
     Packets are recognised by size and checksum, so a seek need only land before them.
     """
     index = video.index
-    marks = list(zip(pick(index.sizes, numbers), pick(index.checksums, numbers), strict=True))
+    marks = list(zip(index.sizes[numbers].tolist(), index.checksums[numbers].tolist(), strict=True))
     missing = set(marks)
-    found: dict[tuple[int, int], memoryview] = {}
+    found: dict[tuple[int, int], bytes] = {}
     # One entry early, because a parser may cut the first packet after a seek differently.
     entry = int(index.entry_packets.searchsorted(numbers[0], "right")) - 2
     starts = (int(index.entry_packets[entry]), None) if entry >= 0 else (None,)
@@ -129,7 +140,7 @@ def _demux(video: Video, numbers: list[int]) -> dict[int, memoryview]:
                 mark = (packet.size, zlib.crc32(packet))
                 if mark in missing:
                     missing.remove(mark)
-                    found[mark] = memoryview(bytes(packet) + bytes(PADDING))[: packet.size]
+                    found[mark] = bytes(packet)
                     if not missing:
                         break
         except (av.FFmpegError, IndexError):
@@ -137,8 +148,8 @@ def _demux(video: Video, numbers: list[int]) -> dict[int, memoryview]:
         finally:
             route.close()
         if not missing:
-            break
-    return {n: found[mark] for n, mark in zip(numbers, marks, strict=True) if mark in found}
+            return [found[mark] for mark in marks]
+    raise PacketChanged
 
 
 def _packets_of_excerpt(video: Video, start: int | None, last: int) -> _Packets:

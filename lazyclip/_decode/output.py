@@ -1,87 +1,125 @@
-"""The batch that decoding threads write into: in host memory, or on a GPU."""
+"""The batches that decoding threads write into, and their way to the caller's dtype and device."""
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
+from lazyclip._codec.base import Picture
 from lazyclip._runtime import memory
+from lazyclip._runtime.process import per_process
+from lazyclip._runtime.threads import run_all
 
-# Casts that NumPy does as it copies, so that no second batch is needed.
 _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
-    for name in ("uint8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64")
+    for name in ("uint8", "uint16", "int16", "int32", "int64", "float32", "float64")
 }
+_CAST_BYTES = 4 << 20  # What one thread casts at a time.
 
-# NumPy lets go of the GIL for every copy. Up to this size, getting it back takes longer than the
-# copy, so frames are written through a memoryview instead.
-_SMALL_FRAME = 64 << 10
-
-Target = tuple[int, int]  # Which batch, and which row of it.
+_side_stream = per_process(lambda: functools.cache(torch.cuda.Stream))
 
 
-class Output(Protocol):
-    def add(self, shape: tuple[int, ...], native: torch.dtype, dtype: torch.dtype) -> None:
-        """Allocate the next batch, for frames of type `native` that are wanted as `dtype`."""
+class Batches:
+    """One `[rows, C, H, W]` array in host memory for each request, of the frames' own dtype."""
 
-    def working(self) -> AbstractContextManager[Any]:
-        """Entered by each thread while it decodes and writes."""
+    def __init__(self, device: torch.device, size: tuple[int, int] | None) -> None:
+        self.device, self._size = device, size
+        self.arrays: list[np.ndarray] = []
 
-    def row(self, target: Target) -> np.ndarray | None:
-        """The memory of one row, if a decoder can write to it."""
+    def size_of(self, picture: Picture) -> tuple[int, int]:
+        return self._size or (picture.height, picture.width)
 
-    def write(self, planes: Any, targets: Sequence[Target]) -> None: ...
-
-    def finish(self) -> list[torch.Tensor]: ...
-
-
-class HostOutput:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._arrays: list[np.ndarray] = []
-        self._bytes: list[memoryview] = []
-        self._casts = False
-        self._dtypes: list[torch.dtype] = []
-
-    def add(self, shape: tuple[int, ...], native: torch.dtype, dtype: torch.dtype) -> None:
-        self._arrays.append(memory.empty(shape, _NUMPY_DTYPES.get(dtype, _NUMPY_DTYPES[native])))
-        self._dtypes.append(dtype)
-        self._bytes.append(self._arrays[-1].reshape(-1).view(np.uint8).data)
-        self._casts |= self._arrays[-1].dtype != _NUMPY_DTYPES[native]
+    def add(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.arrays.append(memory.empty(shape, _NUMPY_DTYPES[dtype]))
 
     def working(self) -> AbstractContextManager[Any]:
+        """Entered by a thread while it calls `write` or `copy`."""
         return nullcontext()
 
-    def row(self, target: Target) -> np.ndarray:
-        return self._arrays[target[0]][target[1]]
-
-    def write(self, planes: Any, targets: Sequence[Target]) -> None:
-        if not self._casts and isinstance(planes, np.ndarray) and planes.nbytes <= _SMALL_FRAME:
-            data, size = planes.tobytes(), planes.nbytes
-            for batch, row in targets:
-                self._bytes[batch][row * size : (row + 1) * size] = data
-            return
-        written = planes if isinstance(planes, np.ndarray) and planes.flags.c_contiguous else None
-        for batch, row in targets:
-            frame = self._arrays[batch][row]
-            if written is not None and written.dtype == frame.dtype:
-                frame[...] = written
+    def write(self, planes: Any, outputs: Sequence[Sequence[int]]) -> None:
+        """Put one frame in several places. Each output ends with a batch and a row."""
+        for *_, batch, row in outputs:
+            frame = self.arrays[batch][row]
+            if isinstance(planes, np.ndarray) and planes.flags.c_contiguous:
+                frame[...] = planes
             else:
                 for channel, plane in enumerate(planes):
                     frame[channel] = plane
-                written = frame
+                planes = frame
 
-    def finish(self) -> list[torch.Tensor]:
+    def copy(self, batch: int, row: int) -> Any:
+        return self.arrays[batch][row].copy()
+
+    def finish(self, dtypes: Sequence[torch.dtype], threads: int) -> list[torch.Tensor]:
         return [
-            torch.from_numpy(array).to(self._device, dtype)
-            for array, dtype in zip(self._arrays, self._dtypes, strict=True)
+            torch.from_numpy(_cast(array, dtype, threads)).to(self.device, dtype)
+            for array, dtype in zip(self.arrays, dtypes, strict=True)
         ]
 
 
-def batch_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
-    return math.prod(shape) * dtype.itemsize
+def _cast(array: np.ndarray, dtype: torch.dtype, threads: int) -> np.ndarray:
+    """NumPy casts into recycled memory, on our threads. What it can't do is left to torch."""
+    if _NUMPY_DTYPES.get(dtype, array.dtype) == array.dtype:
+        return array
+    cast = memory.empty(array.shape, _NUMPY_DTYPES[dtype])
+    count = 1 + cast.nbytes // _CAST_BYTES
+    pieces = list(zip(*(np.array_split(a.ravel(), count) for a in (cast, array)), strict=True))
+    run_all(lambda pair: np.copyto(pair[0], pair[1], "unsafe"), pieces, threads)
+    return cast
+
+
+class CudaBatches(Batches):
+    """The CPU's frames gather in pinned memory and go up at once. NVDEC's are written in place.
+
+    All work goes on a side stream, so that it does not queue behind training kernels.
+    """
+
+    def __init__(self, device: torch.device, size: tuple[int, int] | None) -> None:
+        super().__init__(device, size)
+        self._stream = _side_stream()(device)
+        self._pinned: list[torch.Tensor] = []
+        self._tensors: list[torch.Tensor] = []
+        self._in_place: list[np.ndarray] = []
+
+    def add(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._pinned.append(torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True))
+        self.arrays.append(self._pinned[-1].numpy())
+        self._in_place.append(np.zeros(shape[0], bool))
+        with self.working():
+            self._tensors.append(torch.empty(shape, dtype=dtype, device=self.device))
+
+    def working(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream)
+
+    def write(self, planes: Any, outputs: Sequence[Sequence[int]]) -> None:
+        on_gpu = isinstance(planes, torch.Tensor)
+        for *_, batch, row in outputs:
+            self._in_place[batch][row] = on_gpu
+            if on_gpu:
+                self._tensors[batch][row].copy_(planes)
+        if not on_gpu:
+            super().write(planes, outputs)
+
+    def copy(self, batch: int, row: int) -> Any:
+        in_place = self._in_place[batch][row]
+        return self._tensors[batch][row].clone() if in_place else super().copy(batch, row)
+
+    def finish(self, dtypes: Sequence[torch.dtype], threads: int) -> list[torch.Tensor]:
+        with self.working():
+            for host, gpu, there in zip(self._pinned, self._tensors, self._in_place, strict=True):
+                if not there.any():
+                    gpu.copy_(host, non_blocking=True)
+                elif not there.all():
+                    rows = torch.from_numpy(np.flatnonzero(~there)).to(self.device)
+                    gpu[rows] = host.to(self.device, non_blocking=True)[rows]
+            results = [gpu.to(dtype) for gpu, dtype in zip(self._tensors, dtypes, strict=True)]
+        # Wait on the host: under prefetch, the stream that will use the batch is not known here.
+        self._stream.synchronize()
+        for tensor in results:
+            tensor.record_stream(torch.cuda.current_stream(self.device))
+        return results

@@ -3,34 +3,29 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lazyclip._codec import decoders, geometry
-from lazyclip._decode import cuda
-from lazyclip._decode.fetch import Fetch
-from lazyclip._decode.output import HostOutput, Output, Target, batch_bytes
-from lazyclip._decode.plan import Run, plan
-from lazyclip._decode.prefetch import MERGE_GAP_BYTES, Download, Prefetch
-from lazyclip._decode.runs import decode_run
+from lazyclip._codec import torchcodec
+from lazyclip._decode import cuda, driver, native
+from lazyclip._decode.output import Batches, CudaBatches
+from lazyclip._decode.plan import Wanted
 from lazyclip._index.index import Ints
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.lru import Lru
-from lazyclip._runtime.process import no_fork
-from lazyclip._runtime.settings import (
-    MAX_DECODE_BYTES,
-    MAX_FRAME_PIXELS,
-)
-from lazyclip._runtime.threads import map_remote, run_all
-from lazyclip._sources import catalog
+from lazyclip._runtime.settings import MAX_DECODE_BYTES, MAX_FRAME_PIXELS
+from lazyclip._runtime.threads import default_threads
 from lazyclip._sources.address import Address
 from lazyclip._sources.frame_source import FrameSource, Video
 from lazyclip._sources.kinds import open_all
 from lazyclip.errors import UsageError
+
+BACKENDS = ("auto", "pyav", "torchcodec")
 
 # What a cached frame costs beside its samples: its key, its array and its place in the cache.
 _CACHE_OVERHEAD = 400
@@ -45,15 +40,35 @@ class Request(NamedTuple):
     dtype: torch.dtype | None = None
 
 
-@dataclass(slots=True)
-class _Part:
-    """The distinct frames wanted from one video, and where each of them goes."""
-
-    video: Video
-    frames: Ints
-    targets: list[list[Target]]
-    version: Hashable = None
-    on_gpu: bool = False
+def gather(requests: Sequence[Request], threads: int | None = None) -> tuple[list[Video], Wanted]:
+    """Open what the requests name, and sort all their rows by video and frame."""
+    sources: dict[FrameSource, int] = {}
+    opened = open_all([video for request in requests for video in request.videos], threads)
+    numbers = np.array([sources.setdefault(source, len(sources)) for source in opened], np.int64)
+    firsts = accumulate((len(request.videos) for request in requests), initial=0)
+    source = np.concatenate(
+        [numbers[at + r.which] for r, at in zip(requests, firsts, strict=False)]
+    )
+    frames = np.concatenate([request.frames for request in requests], dtype=np.int64)
+    order = np.lexsort((frames, source))
+    frames, bounds = frames[order], source[order].searchsorted(np.arange(len(sources) + 1))
+    parts: list[tuple[Video, Ints]] = []
+    for each, (first, stop) in zip(sources, pairwise(bounds.tolist()), strict=True):
+        if not len(mine := frames[first:stop]):
+            continue
+        if mine[0] < 0 or mine[-1] >= each.length():
+            mine = each.resolve(mine)
+            again = mine.argsort()
+            mine, order[first:stop] = mine[again], order[first:stop][again]
+        parts += each.split(mine)
+    counts = np.array([len(request.frames) for request in requests])
+    batch = np.arange(len(requests)).repeat(counts)[order]
+    return [video for video, _ in parts], Wanted(
+        np.arange(len(parts)).repeat([len(mine) for _, mine in parts]),
+        np.concatenate([frames[:0], *(mine for _, mine in parts)]),
+        batch,
+        order - (counts.cumsum() - counts)[batch],
+    )
 
 
 class Reader:
@@ -67,7 +82,10 @@ class Reader:
         num_threads: int | None = None,
         cache_bytes: int | float | None = 0,
     ) -> None:
-        decoders.check_backend(backend)
+        if backend not in BACKENDS:
+            raise UsageError(f"Unknown backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
+        if backend == "torchcodec":
+            torchcodec.library()
         self.size: tuple[int, int] | None = None
         if size is not None:
             if not isinstance(size, Sequence) or len(size) != 2:
@@ -78,156 +96,78 @@ class Reader:
         self.num_threads = None if num_threads is None else whole_number("num_threads", num_threads)
         capacity = whole_number("cache_bytes", int(cache_bytes or 0), lowest=0)
         self._cache: Lru[Any] | None = Lru(capacity) if capacity else None
+        self._gpu = cuda.CallersGpu()
 
     def read(self, requests: Sequence[Request], device: Any = None) -> list[torch.Tensor]:
         """Return one `[rows, C, H, W]` tensor per request."""
-        device = decoders.CPU if device is None else torch.device(device)
-        output: Output
+        if not requests:
+            return []
+        device = torch.device("cpu" if device is None else device)
         if device.type == "cuda":
-            device = cuda.resolve(device)
-            output = cuda.CudaOutput(device)
+            batches: Batches = CudaBatches(self._gpu.resolve(device), self.size)
         else:
-            output = HostOutput(device)
-        parts = self._gather(requests)
-        self._allocate(requests, parts, output)
-        for part in parts:
-            if self._cache is not None:
-                self._serve_cached(self._cache, part, output, device)
-            if device.type == "cuda" and self.backend != "pyav":
-                part.on_gpu = cuda.nvdec_takes(part.video, device)
-        while doubtful := self._decode_all(parts, output, device):
-            parts = [part for part in parts if part.video in doubtful]
-            map_remote(catalog.scan_in_full, list(doubtful))
-        return output.finish()
+            batches = Batches(device, self.size)
+        videos, wanted = gather(requests, self.num_threads)
+        dtypes = self._allocate(requests, videos, wanted, batches)
+        if self._cache is not None:
+            wanted, missing = _serve_cached(self._cache, videos, wanted, batches)
+        threads = self.num_threads or default_threads()
+        driver.decode(videos, wanted, functools.partial(self._loop, batches), batches, threads)
+        if self._cache is not None:
+            with batches.working():
+                for key, place in missing.items():
+                    frame = batches.copy(*place)
+                    self._cache.put(key, frame, frame.nbytes + _CACHE_OVERHEAD)
+        return batches.finish(dtypes, threads)
 
-    def _decode_all(self, parts: list[_Part], output: Output, device: torch.device) -> set[Video]:
-        """Returns the remote videos that are left to do, because they need a full scan first."""
-        jobs: list[tuple[int, _Part, Run, Fetch]] = []
-        downloads: list[Download] = []
-        for part in parts:
-            if part.video.source.remote:
-                part.video = catalog.best_known(part.video)
-                decode = functools.partial(self._decode, part, output=output, device=device)
-                reads = plan(part.video.index, part.frames, MERGE_GAP_BYTES)
-                downloads += [Download(part.video, read, decode) for read in reads]
-                continue
-            codec = part.video.index.codec
-            for read in plan(part.video.index, part.frames):
-                fetch = Fetch(part.video, read)
-                cost = (read.last - read.first + 1) * codec.width * codec.height
-                jobs += [(cost, part, run, fetch) for run in read.runs]
-        # Longest first, so that no thread is left alone with a long run at the end.
-        jobs.sort(key=lambda job: -job[0])
-        prefetch = Prefetch(downloads) if downloads else None
-        try:
-            run_all(lambda job: self._decode(*job[1:], output, device), jobs, self.num_threads)
-            return prefetch.decode_all(self.num_threads) if prefetch else set()
-        finally:
-            if prefetch:
-                prefetch.stop()
-
-    def _gather(self, requests: Sequence[Request]) -> list[_Part]:
-        """Group the rows of all requests by video and frame."""
-        opened = iter(open_all([v for r in requests for v in r.videos], self.num_threads))
-        wanted: dict[FrameSource, dict[int, list[Target]]] = {}
-        for batch, request in enumerate(requests):
-            tables = [wanted.setdefault(next(opened), {}) for _ in request.videos]
-            rows = zip(request.which.tolist(), request.frames.tolist(), strict=True)
-            for row, (which, frame) in enumerate(rows):
-                tables[which].setdefault(frame, []).append((batch, row))
-        parts = []
-        for source, table in wanted.items():
-            if not table:
-                continue
-            if min(table) < 0 or max(table) >= source.length():
-                given, table = table, {}
-                resolved = source.resolve(np.array(list(given))).tolist()
-                for frame, targets in zip(resolved, given.values(), strict=True):
-                    table.setdefault(frame, []).extend(targets)
-            ordered, done = sorted(table), 0
-            for video, frames in source.split(np.array(ordered)):
-                mine = ordered[done : done + len(frames)]
-                parts.append(_Part(video, frames, [table[frame] for frame in mine]))
-                done += len(frames)
-        return parts
-
-    def frame_type(self, video: Video) -> tuple[tuple[int, int, int], torch.dtype]:
-        picture = video.index.picture
-        dtype = picture.dtype if video.values is None else video.values.dtype.name
-        size = self.size or (picture.height, picture.width)
-        return (picture.channels, *size), getattr(torch, dtype)
-
-    def _allocate(self, requests: Sequence[Request], parts: list[_Part], output: Output) -> None:
-        types: list[dict[tuple[tuple[int, int, int], torch.dtype], str]] = [{} for _ in requests]
-        for part in parts:
-            frame_type = self.frame_type(part.video)
-            for batch in {batch for targets in part.targets for batch, _ in targets}:
-                types[batch].setdefault(frame_type, part.video.name)
-        batches = []
-        for request, found in zip(requests, types, strict=True):
-            if len(found) > 1:
-                raise _mixed(found)
-            shape, native = next(iter(found), ((3, *(self.size or (0, 0))), torch.uint8))
-            batches.append(((len(request.frames), *shape), native, request.dtype or native))
-        MAX_DECODE_BYTES.check(
-            sum(batch_bytes(shape, dtype) for shape, _, dtype in batches),
-            f"Decoding {parts[0].video.name if parts else 'nothing'}",
-            "Decode fewer frames at a time, or pass size=. ",
-        )
-        for batch_type in batches:
-            output.add(*batch_type)
-
-    def _serve_cached(
-        self, cache: Lru[Any], part: _Part, output: Output, device: torch.device
-    ) -> None:
-        """Write the frames that are cached, and leave the rest in `part`."""
-        # Asking a server would cost the request that the cache is there to save.
-        version = None if part.video.source.remote else part.video.version()
-        part.version = (part.video.token, version, device)
-        missing = []
-        with output.working():
-            for position, frame in enumerate(part.frames.tolist()):
-                cached = cache.get((part.version, frame))
-                if cached is None:
-                    missing.append(position)
-                else:
-                    output.write(cached, part.targets[position])
-        part.frames, part.targets = part.frames[missing], [part.targets[at] for at in missing]
-
-    def _decode(
-        self, part: _Part, run: Run, fetch: Fetch, output: Output, device: torch.device
-    ) -> None:
-        video, picture = part.video, part.video.index.picture
-        size = self.size or (picture.height, picture.width)
-        turned = bool(picture.quarter_turns or picture.mirrored)
-        whole = turned or part.on_gpu or size != (picture.height, picture.width)
+    def _loop(self, batches: Batches, video: Video) -> str:
+        device, picture = batches.device, video.index.picture
+        if device.type == "cuda" and self.backend != "pyav" and cuda.nvdec_takes(video, device):
+            return driver.NVDEC
         # torchcodec can't expose float samples.
-        asked = "pyav" if picture.dtype == "float32" else self.backend
-        backend = "torchcodec" if part.on_gpu else asked
-        where = device if part.on_gpu else decoders.CPU
-        rows = {}
-        if not whole and picture.channels == 3 and video.values is None:
-            rows = {at: output.row(part.targets[at][0]) for at in run.wanted.values()}
-        with no_fork(), output.working(), decoders.borrow(video.index, backend, where) as decoder:
-            for position, planes in decode_run(
-                video, run, fetch, decoder, vet=not part.on_gpu, interleaved=whole, rows=rows
-            ):
-                targets = part.targets[position]
-                if whole:
-                    planes = geometry.resize(geometry.upright(planes, picture), size)
-                elif planes is rows.get(position):
-                    targets = targets[1:]
-                elif planes[0].shape != size:  # The stream changed size midway.
-                    planes = geometry.resize(np.stack(planes), size)
-                if video.values is not None:
-                    planes = video.values.take(planes, mode="clip")
-                if targets:
-                    output.write(planes, targets)
-                if self._cache is not None:
-                    is_tensor = isinstance(planes, torch.Tensor)
-                    kept = planes.contiguous() if is_tensor else np.array(planes, order="C")
-                    key = (part.version, int(part.frames[position]))
-                    self._cache.put(key, kept, kept.nbytes + _CACHE_OVERHEAD)
+        if self.backend == "torchcodec" and picture.dtype != "float32":
+            return driver.TORCHCODEC
+        return driver.NATIVE if native.takes(video, batches.size_of(picture)) else driver.PYAV
+
+    def _allocate(
+        self, requests: Sequence[Request], videos: list[Video], wanted: Wanted, batches: Batches
+    ) -> list[torch.dtype]:
+        """Add a batch for each request. Returns the dtypes that they are wanted in."""
+        types = []
+        for video in videos:
+            picture = video.index.picture
+            dtype = picture.dtype if video.values is None else video.values.dtype.name
+            types.append(((picture.channels, *batches.size_of(picture)), getattr(torch, dtype)))
+        layouts, dtypes, nbytes = [], [], 0
+        for batch, request in enumerate(requests):
+            used = np.bincount(wanted.video[wanted.batch == batch]).nonzero()[0].tolist()
+            found = {types[number]: videos[number] for number in used}
+            if len(found) > 1:
+                raise _mixed({frame_type: video.name for frame_type, video in found.items()})
+            shape, own = next(iter(found), ((3, *(self.size or (0, 0))), torch.uint8))
+            layouts.append(((len(request.frames), *shape), own))
+            dtypes.append(request.dtype or own)
+            nbytes += len(request.frames) * math.prod(shape) * dtypes[-1].itemsize
+        subject = f"Decoding {videos[0].name if videos else 'nothing'}"
+        MAX_DECODE_BYTES.check(nbytes, subject, "Decode fewer frames at a time, or pass size=. ")
+        for layout in layouts:
+            batches.add(*layout)
+        return dtypes
+
+
+def _serve_cached(
+    cache: Lru[Any], videos: list[Video], wanted: Wanted, batches: Batches
+) -> tuple[Wanted, dict[Hashable, tuple[int, int]]]:
+    """Write the frames that are cached. Returns the rest, and where to find each by its key."""
+    versions = [(video.token, video.version(), batches.device) for video in videos]
+    missing, left = {}, np.zeros(len(wanted.frame), bool)
+    with batches.working():
+        for at, (video, frame, batch, row) in enumerate(np.transpose(wanted).tolist()):
+            if (cached := cache.get(key := (versions[video], frame))) is None:
+                missing[key], left[at] = (batch, row), True
+            else:
+                batches.write(cached, [(batch, row)])
+    return wanted.where(left), missing
 
 
 def _mixed(found: dict[tuple[tuple[int, int, int], torch.dtype], str]) -> UsageError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
@@ -13,12 +12,6 @@ from numpy.typing import NDArray
 from lazyclip._codec.base import Codec, Picture, Preamble
 
 Ints = NDArray[np.integer]
-
-
-def pick(array: Ints, positions: Iterable[int]) -> list[int]:
-    """`array[positions].tolist()`, several times faster for a handful of positions."""
-    view = array.data
-    return [view[position] for position in positions]
 
 
 # Packet flags.

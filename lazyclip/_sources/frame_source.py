@@ -73,7 +73,7 @@ class Video(FrameSource):
     token: object = field(default_factory=object, init=False, repr=False)
 
     @functools.cached_property
-    def vetted(self) -> NDArray[np.bool_]:
+    def undamaged(self) -> NDArray[np.bool_]:
         """Which packets PyAV has found whole, for decoders that can't tell."""
         return np.zeros(len(self.index.flags), bool)
 

@@ -22,6 +22,7 @@ from lazyclip._codec import geometry
 from lazyclip._codec.base import Picture
 from lazyclip._codec.colour import Colours
 from lazyclip._codec.demux import open_container
+from lazyclip._decode import driver, native
 from lazyclip._io.progress import progress
 from lazyclip._reference import sheet
 from lazyclip._runtime.threads import default_threads
@@ -111,6 +112,7 @@ def _demonstrate(paths: list[str], output: Path, numbered: bool) -> None:
         f"{raw / held:,.0f}x less"
     )
 
+    before = driver.runs_by_loop().copy()
     batch = buffer.sample()
     if numbered:
         right, how = torch.equal(_painted_steps(batch["pixels"]), batch["step"]), "show their step"
@@ -128,6 +130,9 @@ def _demonstrate(paths: list[str], output: Path, numbered: bool) -> None:
         f"Speed:   {frames / elapsed:,.0f} frames per second at {height}x{width}, "
         f"on {default_threads()} thread(s)"
     )
+
+    off = f". The native loop is off, because {native.obstacle()}" if native.obstacle() else ""
+    print(f"Loop:    {' and '.join(driver.runs_by_loop() - before)}{off}")
 
     size = sheet.thumbnail_size(height, width, 128)
     shown = zip(batch["episode"].tolist(), batch["frame"].frame_index.tolist(), strict=True)
@@ -153,10 +158,8 @@ def _equals_playback(batch: TensorDict, videos: list[Video]) -> bool:
             for number, frame in zip(range(last + 1), played, strict=False):
                 advance(1)
                 for row in (mine & (frames == number)).nonzero().ravel().tolist():
-                    planes = geometry.upright(
-                        converter.planes(frame, index.picture, True), index.picture
-                    )
-                    expected = geometry.resize(planes, tuple(batch["pixels"].shape[-2:]))
+                    planes = converter.planes(frame, index.picture, True)
+                    expected = geometry.fitted(planes, index.picture, batch["pixels"].shape[-2:])
                     left -= np.array_equal(expected, batch["pixels"][row].numpy())
         if left:
             return False

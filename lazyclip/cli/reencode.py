@@ -15,7 +15,7 @@ from av.video.frame import PictureType
 
 from lazyclip._codec import geometry
 from lazyclip._codec.encoder import EncoderSetup
-from lazyclip._decode.playback import play
+from lazyclip._decode.driver import play
 from lazyclip._index.index import Index
 from lazyclip._index.scan import scan
 from lazyclip._io.source import LocalFile

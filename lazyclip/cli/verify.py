@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from lazyclip._decode.playback import play
+from lazyclip._decode.driver import play
 from lazyclip._io.progress import progress
 from lazyclip._reference.display import frame_ranges
 from lazyclip._runtime.threads import run_all

@@ -11,7 +11,7 @@ from remote.mock_stores import SECRET, as_scheme
 
 import lazyclip
 from lazyclip import VideoClipRef
-from lazyclip._decode import playback
+from lazyclip._decode import driver
 from lazyclip._io.locate import list_files
 from lazyclip._sources import catalog
 from lazyclip.cli import optimize
@@ -87,7 +87,7 @@ def test_load_video(server, episodes):
 def test_playback_of_a_stream_that_its_tables_misdescribe(server, name):
     shutil.copy(AWKWARD / name, server.folder)
     remote, local = (
-        [torch.tensor(planes) for planes in playback.play(video, 35, 50, interleaved=True)]
+        [torch.tensor(planes) for planes in driver.play(video, 35, 50, interleaved=True)]
         for _, video in map(catalog.describe, (server.url(name), AWKWARD / name))
     )
     assert torch.equal(torch.stack(remote), torch.stack(local))

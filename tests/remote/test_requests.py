@@ -12,7 +12,7 @@ from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 
 import lazyclip
 from lazyclip import DecodeVideoTransform, VideoClipRef
-from lazyclip._decode import prefetch, reader
+from lazyclip._decode import native, schedule
 from lazyclip._index import download
 from lazyclip._sources import catalog
 
@@ -135,8 +135,9 @@ def test_concurrency_is_bounded(server, long, monkeypatch):
 
 
 def test_decoding_starts_before_the_last_response(server, long, monkeypatch):
-    decoding, waits, decode_run = threading.Event(), [], reader.decode_run
-    monkeypatch.setattr(reader, "decode_run", lambda *a, **k: decoding.set() or decode_run(*a, **k))
+    long[0].decode()
+    decoding, waits, decode = threading.Event(), [], native.NativeDecoder.decode
+    monkeypatch.setattr(native.NativeDecoder, "decode", lambda *a: decoding.set() or decode(*a))
     first = iter([True])
     server.before = lambda _: waits.append(decoding.wait(20)) if next(first, False) else None
 
@@ -145,7 +146,7 @@ def test_decoding_starts_before_the_last_response(server, long, monkeypatch):
 
 
 def test_a_batch_larger_than_the_read_ahead_is_fetched_in_turns(server, long, monkeypatch):
-    monkeypatch.setattr(prefetch, "AHEAD_BYTES", 1)
+    monkeypatch.setattr(schedule, "AHEAD_BYTES", 1)
     assert numbers(long[5::120].decode()) == [5] * 10
     assert server.take()[0] == 10
 
