@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable
 
 import torch
 
@@ -23,9 +22,10 @@ _NVDEC_FORMATS = ("yuv420p", "yuvj420p", "yuv420p10le")
 _MATRICES = {1: "BT.709", 4: "FCC", 7: "SMPTE 240M", 9: "BT.2020", 10: "BT.2020"}
 
 _main_gpu = per_process(lambda: [0])
-# Why NVDEC can't take a stream, or nothing, by GPU.
-_verdicts = per_process(weakref.WeakKeyDictionary[Video, dict[Hashable, str]])
-_taken_codings = per_process(set[tuple[Codec, torch.device]])
+# Why NVDEC can't take something, or nothing. A file's own faults are kept apart from what a GPU
+# can do with a coding, so that one odd file does not decide for others.
+_file_verdicts = per_process(weakref.WeakKeyDictionary[Video, str])
+_coding_verdicts = per_process(dict[tuple[Codec, torch.device], str])
 
 
 class CallersGpu:
@@ -77,6 +77,15 @@ def _probe(video: Video, device: torch.device | str) -> str:
     return f"torchcodec reports {status}" if status else ""
 
 
+def _fault_of_file(video: Video, probe: bool) -> str:
+    try:
+        if not _tags_are_in_bitstream(video):
+            return "NVDEC would miss the colour tags of its container"
+        return _probe(video, "cpu") if probe else ""
+    except (RuntimeError, ValueError, CodecError):
+        return "torchcodec can't open it"
+
+
 def _obstacle(video: Video, device: torch.device) -> str:
     index, codec = video.index, video.index.codec
     if torchcodec.obstacle():
@@ -89,27 +98,18 @@ def _obstacle(video: Video, device: torch.device) -> str:
         return "its coding parameters change midway, or it is irregular"
     if type(video) is not Video:
         return "it is a segment of a recording, which may still grow"
-    verdicts = _verdicts().setdefault(video, {})
-    if device not in verdicts:
+    if video not in _file_verdicts():
+        _file_verdicts()[video] = _fault_of_file(
+            video, probe=(codec, device) not in _coding_verdicts()
+        )
+    if not _file_verdicts()[video] and (codec, device) not in _coding_verdicts():
         try:
-            if not _tags_are_in_bitstream(video):
-                verdicts[device] = "NVDEC would miss the colour tags of its container"
-            elif (codec, device) in _taken_codings():
-                verdicts[device] = ""
-            else:
-                _probe(video, "cpu")
-        except (RuntimeError, ValueError, CodecError):
-            verdicts[device] = "torchcodec can't open it"
-    if device not in verdicts:
-        try:
-            verdicts[device] = _probe(video, device)
+            _coding_verdicts()[codec, device] = _probe(video, device)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # It opens on the CPU, so this is no verdict: memory may be short.
             return "NVDEC could not open it just now"
-    if not verdicts[device]:
-        _taken_codings().add((codec, device))
-    return verdicts[device]
+    return _file_verdicts()[video] or _coding_verdicts()[codec, device]
 
 
 def nvdec_takes(video: Video, device: torch.device) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -54,7 +54,8 @@ def gather(requests: Sequence[Request], threads: int | None = None) -> tuple[lis
     frames, bounds = frames[order], source[order].searchsorted(np.arange(len(sources) + 1))
     parts: list[tuple[Video, Ints]] = []
     for each, (first, stop) in zip(sources, pairwise(bounds.tolist()), strict=True):
-        if not len(mine := frames[first:stop]):
+        mine: Ints = frames[first:stop]
+        if not len(mine):
             continue
         if mine[0] < 0 or mine[-1] >= each.length():
             mine = each.resolve(mine)
@@ -157,7 +158,7 @@ class Reader:
 
 def _serve_cached(
     cache: Lru[Any], videos: list[Video], wanted: Wanted, batches: Batches
-) -> tuple[Wanted, dict[Hashable, tuple[int, int]]]:
+) -> tuple[Wanted, dict[Any, tuple[int, int]]]:
     """Write the frames that are cached. Returns the rest, and where to find each by its key."""
     versions = [(video.token, video.version(), batches.device) for video in videos]
     missing, left = {}, np.zeros(len(wanted.frame), bool)
