@@ -251,6 +251,15 @@ def test_a_walk_that_runs_out_of_descriptors_says_so(command, linked, monkeypatc
     assert "Too many open files" in command("verify", "in", status=1)
 
 
+def test_verify_blames_no_frames_for_a_shortage(command, episodes, monkeypatch):
+    def refuse(*_):
+        raise lazyclip.VideoAccessError(errno.EMFILE, "out of descriptors")
+
+    monkeypatch.setattr("lazyclip.cli.verify.play", refuse)
+    printed = command("verify", episodes[0], status=1)
+    assert "out of descriptors" in printed and "frames" not in printed.replace(str(episodes[0]), "")
+
+
 def test_optimize_encodes_each_real_file_once_and_keeps_every_name(command, linked):
     assert "Wrote 3 video(s)" in command("optimize", "in", "out")
     assert "(3 already there)" in command("optimize", "in", "out")

@@ -15,15 +15,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lazyclip._io.source import LocalFile, fingerprint
+from lazyclip._io.locate import open_source
+from lazyclip._io.source import fingerprint
 from lazyclip.errors import UsageError
 
 _NAME = ".lazyclip-optimize.jsonl"
 _VERSION = 1
 
 
-def _identity(path: Path) -> str:
-    source = LocalFile(str(path))
+def identity(path: str | Path) -> str:
+    source = open_source(str(path))
     return fingerprint(source, source.stamp().size).hex()
 
 
@@ -47,7 +48,7 @@ class Journal:
         name = target.relative_to(self._path.parent).as_posix()
         if os.path.lexists(target):
             entry = self._entries.get(name, {})
-            if (entry.get("recipe"), entry.get("output")) != (recipe, _identity(target)):
+            if (entry.get("recipe"), entry.get("output")) != (recipe, identity(target)):
                 raise UsageError(
                     f"{target} exists, and was not made from this source with these settings. "
                     "Choose another destination, or remove the file."
@@ -64,7 +65,7 @@ class Journal:
                 os.fsync(file.fileno())
             entry = {"version": _VERSION, "file": name, "recipe": recipe, "result": result}
             with self._lock, self._path.open("a") as journal:
-                journal.write("\n" + json.dumps(entry | {"output": _identity(draft)}))
+                journal.write("\n" + json.dumps(entry | {"output": identity(draft)}))
             draft.rename(target)
         finally:
             draft.unlink(missing_ok=True)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import errno
-import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lazyclip._io.source import Stamp
+from lazyclip._io.source import Stamp, is_shortage, naming_shortages
 
 # The largest object that is taken whole from a server that ignores Range.
 WHOLE_BYTES = 64 << 20
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Reply(NamedTuple):
@@ -62,17 +60,10 @@ def failure_for(status: int, headers: Mapping[str, str]) -> Failure:
 def raise_if_short(error: BaseException | None, url: str) -> None:
     """Raise the shortage behind a client's `error`, if there is one: the store is not to blame."""
     while error is not None:
-        code = errno.EAGAIN if "start new thread" in str(error) else None
-        if isinstance(error, OSError) and error.errno in _SHORTAGES:
-            code = error.errno
-        if isinstance(error, MemoryError) or code == errno.ENOMEM:
-            raise MemoryError(f"Out of memory while reading {url}. Free some.") from None
-        if code:
-            raise OSError(
-                code,
-                f"This process is out of threads or descriptors for {url} ({os.strerror(code)}). "
-                "Raise `ulimit -u` or `ulimit -n`, or lower LAZYCLIP_REMOTE_CONCURRENCY.",
-            ) from None
+        if is_shortage(error) or (type(error) is RuntimeError and "new thread" in str(error)):
+            code = errno.ENOMEM if isinstance(error, MemoryError) else errno.EAGAIN
+            with naming_shortages(url):  # A new error, since the client's may quote a secret.
+                raise OSError(getattr(error, "errno", code), "") from None
         error = error.__cause__ or error.__context__
 
 

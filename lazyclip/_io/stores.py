@@ -20,18 +20,8 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from lazyclip._io import urls
-from lazyclip._io.replies import (
-    Denied,
-    Failure,
-    Missing,
-    Reply,
-    Transient,
-    check_length,
-    failure_for,
-    raise_if_short,
-    reply_from,
-)
+from lazyclip._io import replies, urls
+from lazyclip._io.replies import Denied, Failure, Missing, Reply, Transient, failure_for
 from lazyclip._io.source import Stamp
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import no_fork, per_process
@@ -204,13 +194,13 @@ class Http(Store):
                     raise failure_for(status, headers)
                 parts, length = [], 0
                 if status == 200:
-                    check_length(response.content_length or 0)
+                    replies.check_length(response.content_length or 0)
                 async for part in response.content.iter_any():
                     parts.append(part)
                     length += len(part)
                     if length > stop - start:
-                        check_length(length)
-                return reply_from(headers, b"".join(parts), start)
+                        replies.check_length(length)
+                return replies.reply_from(headers, b"".join(parts), start)
 
         return self._run(request, max(stop - start, 1 << 20))
 
@@ -243,11 +233,11 @@ class S3(Store):
             response = await self.fs._call_s3("get_object", self.fs.kwargs, **options)
             try:
                 if "ContentRange" not in response:
-                    check_length(response.get("ContentLength", 0))
+                    replies.check_length(response.get("ContentLength", 0))
                 data = await response["Body"].read()
             finally:
                 response["Body"].close()
-            return reply_from(response["ResponseMetadata"]["HTTPHeaders"], data, start)
+            return replies.reply_from(response["ResponseMetadata"]["HTTPHeaders"], data, start)
 
         try:
             return self._run(request, stop - start)
@@ -381,7 +371,7 @@ def _connect(scheme: str, url: str) -> Store:
     except UsageError:
         raise
     except Exception as error:
-        raise_if_short(error, url)
+        replies.raise_if_short(error, url)
         if isinstance(error, ImportError):
             remedy = 'Run `pip install ".[remote]"` in the lazyclip clone'
             remedy += "" if scheme in _KINDS else f", and install fsspec's package for {scheme}://"

@@ -27,10 +27,9 @@ from lazyclip._codec.demux import open_container
 from lazyclip._decode.reader import Reader, Request
 from lazyclip._io import paths
 from lazyclip._io.files import read_json
-from lazyclip._io.journal import Journal
+from lazyclip._io.journal import Journal, identity
 from lazyclip._io.locate import list_files, open_source, walk
 from lazyclip._io.progress import for_each_file, progress
-from lazyclip._io.source import fingerprint
 from lazyclip._runtime.process import warn_once
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip._runtime.threads import default_threads, run_all
@@ -90,8 +89,7 @@ def _destinations(source: str, dest: str) -> tuple[Path, dict[str, Path], dict[P
 
 
 def _recipe(path: str, *details: object) -> str:
-    source = open_source(path)
-    return ascii((fingerprint(source, source.stamp().size).hex(), *details))
+    return ascii((identity(path), *details))
 
 
 def _copy(path: str, draft: Path) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 
 from lazyclip._decode.driver import play
 from lazyclip._io.progress import progress
+from lazyclip._io.source import is_shortage
 from lazyclip._reference.display import frame_ranges
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
@@ -46,6 +47,8 @@ def _failure(video: Video, start: int, stop: int) -> LazyClipError | None:
     try:
         deque(play(video, start, stop), maxlen=0)
     except LazyClipError as error:
+        if is_shortage(error):
+            raise
         return error
     return None
 

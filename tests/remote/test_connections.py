@@ -17,7 +17,6 @@ from numbered import TESTS, numbers
 from remote.mock_stores import SECRET, as_scheme
 from remote.range_server import RangeServer
 
-import lazyclip
 from lazyclip import VideoClipRef
 from lazyclip._io import files, stores
 from lazyclip._io.source import LocalFile
@@ -120,7 +119,7 @@ def test_a_shortage_is_raised_as_one_and_not_retried(server, url, code, kind, mo
     with monkeypatch.context() as patch, pytest.raises(kind, match=r"1\.mp4") as caught:
         patch.setattr(socket.socket, "connect", refuse)
         ref[20].decode()
-    assert not isinstance(caught.value, lazyclip.LazyClipError) and len(tries) == 1
+    assert "the process is out of" in str(caught.value) and len(tries) == 1
     assert SECRET not in "".join(traceback.format_exception(caught.value))
     assert numbers(ref[20].decode()) == 120
 
