@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from lazyclip._reference import display as _display
 from lazyclip._reference import rows as _rows
 from lazyclip._reference.record import Defaults, wants_auto_decode
 from lazyclip._reference.rows import Rows
-from lazyclip._reference.timing import nearest_frames
 from lazyclip._sources import catalog
 from lazyclip.errors import UsageError
 
@@ -99,21 +98,15 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         Either of those puts off indexing the file until it is decoded. `num_bins` and
         `frames_per_bin` apply `rebin`.
         """
+        options: dict[str, Any] = {"stream": stream, "auto_decode": auto_decode}
         if frame_index is None:
+            options |= {"num_bins": num_bins, "frames_per_bin": frames_per_bin}
             return cls.from_files(
-                [path],
-                num_frames_per_file=num_frames,
-                num_bins=num_bins,
-                frames_per_bin=frames_per_bin,
-                stream=stream,
-                auto_decode=auto_decode,
-                device=device,
-                dtype=dtype,
+                [path], num_frames_per_file=num_frames, device=device, dtype=dtype, **options
             )
         if num_bins is not None or frames_per_bin is not None:
             raise UsageError("frame_index is mutually exclusive with num_bins and frames_per_bin.")
-        options = {"auto_decode": auto_decode, "out_device": device, "out_dtype": dtype}
-        return cls(path, frame_index, stream=stream, **options)
+        return cls(path, frame_index, out_device=device, out_dtype=dtype, **options)
 
     @classmethod
     def from_files(
@@ -161,7 +154,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         address, video = catalog.describe(path, stream)
         shown = video.index.seconds() if fps is None else np.arange(video.length()) / float(fps)
         times = torch.as_tensor(timestamps, dtype=torch.float64).numpy(force=True)
-        frames = np.asarray(nearest_frames(shown, times, tolerance, video.name))
+        frames = np.asarray(_build.nearest_frames(shown, times, tolerance, video.name))
         defaults = _build.defaults_of(auto_decode, device, dtype)
         fields = _rows.build([address], np.zeros_like(frames), frames, 0, len(shown), defaults)
         return from_fields(fields, cls)
@@ -191,6 +184,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
             marked.episode = torch.from_numpy(bounds).view(*self.shape, 2).to(self.record.device)
         return marked
 
+    @torch.compiler.disable
     def window(self, offsets: Sequence[int]) -> VideoClipRef:
         """Refer to the frames at `offsets` from each frame: `[*batch, len(offsets)]`.
 
@@ -202,6 +196,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         repeated.frame_index = frames.to(self.record.device)
         return repeated
 
+    @torch.compiler.disable
     def decode(
         self,
         *,
@@ -219,7 +214,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         rows = Rows.of(self)
         reader = Reader(size=size, backend=backend, num_threads=num_threads)
         (frames,) = reader.read([rows.request(dtype)], output_device(device, rows, self))
-        return frames.view(*rows.shape, *frames.shape[1:])
+        return rows.shaped(frames)
 
     @property
     def frames(self) -> torch.Tensor:
@@ -227,6 +222,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         return self.decode()
 
     @property
+    @torch.compiler.disable
     def timestamps(self) -> torch.Tensor:
         """When each frame is shown: float64 seconds since the first frame of its file."""
         rows = Rows.of(self)
@@ -237,9 +233,8 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
 
     def _files(self) -> tuple[tuple[str, ...], np.ndarray]:
         addresses, which, _ = _rows.distinct(self.record)
-        places: dict[str, int] = {}
-        ids = [places.setdefault(catalog.whereabouts(a), len(places)) for a in addresses]
-        return tuple(places), np.array(ids, np.int64)[which]
+        names, places = _rows.numbered([catalog.whereabouts(address) for address in addresses])
+        return tuple(names), places[which]
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -286,8 +281,21 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
     def _repr_html_(self) -> str:
         return _display.html(self)
 
+    def __len__(self) -> int:
+        # tensordict answers 0, so torch.as_tensor would take frames for empty lists of numbers.
+        return self.shape[0] if self.ndim else self.__array__()
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "A VideoClipRef holds the addresses of frames, not their pixels: it is no array, and "
+            "a single frame's has no length. Call decode() for the frames."
+        )
+
+    __dlpack__ = __dlpack_device__ = __array__
+
     def _take(self, index: Any) -> VideoClipRef:
-        return type(self)._from_tensordict(self._tensordict[index])
+        """Index without decoding, whatever `auto_decode` is."""
+        return self.__getitems__(index)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
@@ -312,7 +320,7 @@ def _path_list(sources: Any) -> list[PathLike]:
 
 def from_fields(fields: dict[str, torch.Tensor], cls: Any = VideoClipRef) -> VideoClipRef:
     """Wrap what `_rows.build` returns."""
-    return cls._from_tensordict(TensorDict(fields, batch_size=fields["frame_index"].shape))
+    return cls.from_tensordict(TensorDict(fields, batch_size=fields["frame_index"].shape))
 
 
 def output_device(asked: Any, rows: Rows, ref: Any) -> torch.device:

@@ -5,6 +5,7 @@ import torch
 from numbered import AWKWARD, awkward_numbers, numbers
 from tensordict import TensorDict
 from torchrl import data as rl
+from torchrl.envs import Compose
 
 from lazyclip import DecodeVideoTransform, VideoClipRef
 
@@ -50,10 +51,27 @@ def test_decoding_in_place_leaves_the_storage_its_references(steps, storage, key
     assert isinstance(buffer.storage[3][key], VideoClipRef)
 
 
-def test_outside_a_buffer_the_transform_works_in_place(steps):
-    batch = steps[:3]
-    assert DecodeVideoTransform(in_keys=["frame"])(batch) is batch
-    assert numbers(batch["frame"]) == [0, 1, 2]
+def test_outside_a_buffers_own_calls_the_transform_works_in_place(steps):
+    in_buffer = DecodeVideoTransform(in_keys=["frame"])
+    buffer = rl.ReplayBuffer(storage=rl.LazyTensorStorage(6), transform=in_buffer)
+    buffer.extend(steps[:6])
+    with pytest.raises(IndexError):
+        buffer[7]
+
+    for transform in in_buffer.clone(), Compose(in_buffer.clone()), in_buffer, buffer.transform:
+        batch = steps[:3]
+        assert transform(batch) is batch
+        assert numbers(batch["frame"]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("storage", [rl.LazyStackStorage, rl.LazyTensorStorage])
+def test_a_transform_inside_a_function_leaves_the_storage_its_references(steps, storage):
+    decode = DecodeVideoTransform(in_keys=[("camera", "top")])
+    buffer = rl.ReplayBuffer(storage=storage(6), transform=lambda rows: decode(rows.exclude("x")))
+    buffer.extend(TensorDict({("camera", "top"): steps["frame"][:6]}, [6]))
+
+    for _ in range(2):
+        assert numbers(buffer[:]["camera", "top"]) == list(range(6))
 
 
 @pytest.mark.parametrize("storage", STORAGES)

@@ -1,5 +1,8 @@
+import os
 import pickle
+import shutil
 
+import numpy as np
 import pytest
 import torch
 from numbered import AWKWARD, EXPECTED, awkward_numbers, numbers, write_video
@@ -106,6 +109,57 @@ def test_casts_and_arithmetic_that_could_change_the_frame_are_refused(long_video
     data = cast(TensorDict(frame=VideoClipRef(long_video, [301]), batch_size=[1]))
     with pytest.raises(UsageError, match=r"cast|all zeros"):
         data["frame"].decode()
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda data: data[:2].lerp(data[21:23], 0.25),
+        lambda data: data[:8].reshape(2, 4).mean(1),
+        lambda data: data[:2].set(("frame", "frame_index"), torch.tensor([1.0, 1.5])),
+        lambda data: data[:1].set(("frame", "frame_index"), torch.tensor([torch.nan])),
+        lambda data: data[:1].set(("frame", "episode"), torch.tensor([[0, 19.5]])),
+    ],
+)
+def test_fractional_frame_numbers_are_refused(steps, mix):
+    ref = mix(steps.float())["frame"]
+    for use in ref.decode, lambda: ref.window([0]), lambda: ref.timestamps:
+        with pytest.raises(UsageError, match=r"0\.mp4 hold a fractional"):
+            use()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.float32, torch.bfloat16])
+def test_whole_frame_numbers_can_be_assigned(steps, dtype):
+    ref = steps["frame"][40:42]
+    ref.frame_index = torch.tensor([7, 3], dtype=dtype)
+    assert numbers(ref.decode()) == [107, 103]
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.as_tensor, torch.tensor, torch.asarray, np.asarray, torch.ones(1).new_tensor]
+)
+def test_a_reference_is_not_taken_for_an_array(steps, convert):
+    ref = steps["frame"]
+    for given in ref[:8], ref[0], ref[:0], ref.view(3, 40), [ref[0], ref[1]], [ref[:2], ref[2:4]]:
+        with pytest.raises(TypeError, match=r"decode\(\)"):
+            convert(given)
+
+
+def test_collating_keeps_references(steps):
+    ref = steps["frame"]
+    batch = torch.utils.data.default_collate([{"frame": ref[3]}, {"frame": ref[41]}])
+    assert numbers(batch["frame"].decode()) == [3, 101]
+    assert numbers(next(iter(torch.utils.data.DataLoader(ref, 2))).decode()) == [0, 1]
+
+
+def test_names_that_are_not_utf8_display(episodes, tmp_path):
+    path = shutil.copy(episodes[0], tmp_path / os.fsdecode(b"caf\xe9.mp4"))
+    ref = VideoClipRef.from_files([path, episodes[1]])
+
+    assert rb"caf\xe9.mp4: frames 0-39" in repr(ref).encode()
+    assert b"<img" in ref._repr_html_().encode()
+    os.remove(path)
+    assert ref._repr_html_().encode().count(rb"caf\xe9.mp4") >= 2
 
 
 def test_float32_is_refused_where_it_cannot_count():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import io
 import os
 from html import escape
 from typing import Any
@@ -35,7 +36,7 @@ def text(ref: Any) -> str:
         return f"{head}, with rows that are unwritten, padding or altered)"
     listed = group_rows(rows.which, np.flatnonzero(rows.which < _FILES_LISTED))
     parts = [
-        f"{rows.addresses[file].path}: frame{'s' * (len(mine) > 1)} "
+        f"{_sheet.printable(rows.addresses[file].path)}: frame{'s' * (len(mine) > 1)} "
         + frame_ranges(rows.frames[mine], _RANGES_LISTED)
         for file, mine in listed
     ]
@@ -57,6 +58,7 @@ def html(ref: Any) -> str:
                 for label, one in zip(labels, names, strict=True)
             ]
     except LazyClipError as error:
-        return f"{summary}<p>{escape(str(error))}</p>"
-    picture = _sheet.png_bytes(_sheet.contact_sheet(thumbnails, labels, _THUMBNAILS))
-    return f'{summary}<img src="data:image/png;base64,{base64.b64encode(picture).decode()}">'
+        return f"{summary}<p>{escape(_sheet.printable(str(error)))}</p>"
+    _sheet.contact_sheet(thumbnails, labels, _THUMBNAILS).save(picture := io.BytesIO(), "PNG")
+    encoded = base64.b64encode(picture.getvalue()).decode()
+    return f'{summary}<img src="data:image/png;base64,{encoded}">'

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from lazyclip._sources.address import Address
 from lazyclip._sources.frame_source import FrameSource
 from lazyclip._sources.kinds import open_all
 from lazyclip.errors import UsageError
+
+H = TypeVar("H", bound=Hashable)
 
 FIELDS = ("record", "frame_index", "episode", "guard")
 
@@ -50,22 +53,37 @@ def build(
     return {name: torch.from_numpy(array) for name, array in zip(FIELDS, arrays, strict=True)}
 
 
-def _numpy(tensor: torch.Tensor, dtype: torch.dtype) -> Any:
-    return tensor.detach().to("cpu", dtype).numpy()
+def _numpy(tensor: torch.Tensor) -> np.ndarray:
+    # NumPy has no bfloat16, and float64 holds every narrower float exactly.
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+def numbered(values: Sequence[H]) -> tuple[list[H], Ints]:
+    """The distinct values in order of first use, and the place of each value among them."""
+    places = dict(zip(dict.fromkeys(values), itertools.count()))
+    return list(places), np.fromiter(map(places.__getitem__, values), np.int64, len(values))
 
 
 def distinct(record: torch.Tensor) -> tuple[list[Address], Ints, Defaults]:
     """The addresses in order of first use, each row's place among them, and the defaults."""
-    rows = np.ascontiguousarray(_numpy(record, torch.uint8)).reshape(-1, record.shape[-1])
+    record = record if record.dtype == torch.uint8 else record.to(torch.uint8)
+    rows = np.ascontiguousarray(record.numpy(force=True)).reshape(-1, record.shape[-1])
     if not len(rows):
         return [], np.empty(0, np.int64), Defaults()
     words = rows.view(np.uint64) if rows.shape[1] % 8 == 0 else rows
-    # Slices repeat their record, so only the rows that differ from the one before are parsed.
+    # Slices repeat their record, so only the rows that differ from the one before are hashed.
     changes = np.concatenate([[True], (words[1:] != words[:-1]).any(axis=1)])
-    parsed = [records.unpack(row.tobytes()) for row in rows[changes]]
-    places: dict[Address, int] = {}
-    ids = np.array([places.setdefault(address, len(places)) for address, _ in parsed])
-    return list(places), ids[np.cumsum(changes) - 1], parsed[0][1]
+    packed, which = numbered(rows[changes].view(f"V{rows.shape[1]}").ravel().tolist())
+    addresses, defaults = zip(*map(records.unpack, packed), strict=True)
+    unique, places = numbered(addresses)
+    return unique, places[which][changes.cumsum() - 1], defaults[0]
+
+
+def window_at(positions: Ints, offsets: Any, starts: Ints, stops: Ints) -> tuple[Ints, np.ndarray]:
+    """The positions at `offsets` from each, kept within its episode, and which are padding."""
+    asked = positions[..., None] + offsets
+    taken = np.minimum(np.maximum(asked, starts[..., None]), stops[..., None] - 1)
+    return taken, taken != asked
 
 
 class Rows(NamedTuple):
@@ -81,11 +99,10 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, ref: Any) -> Rows:
-        record, frame_index, episode, guard = (ref.get(name) for name in FIELDS)
+        record, *numbers = map(ref.get, FIELDS)
         addresses, which, defaults = distinct(record)
-        frames = _numpy(frame_index, torch.int64).reshape(-1)
-        bounds = _numpy(episode, torch.int64).reshape(-1, 2)
-        guards = _numpy(guard, torch.int64).reshape(-1)
+        frames, bounds, guards = (_numpy(tensor).reshape(-1) for tensor in numbers)
+        bounds = bounds.reshape(-1, 2)
         cast = guards != GUARD
         if cast.any():
             largest = max(np.abs(frames[cast]).max(), np.abs(bounds[cast]).max())
@@ -95,8 +112,20 @@ class Rows(NamedTuple):
                     "td.half(), that can round their frame numbers. Decode before casting, or "
                     "cast with cast_filter=tensordict.is_floating."
                 )
-        starts, stops = bounds.T
-        return cls(tuple(frame_index.shape), addresses, which, frames, starts, stops, defaults)
+        if frames.dtype.kind == "f" or bounds.dtype.kind == "f":
+            whole = _is_whole(frames) & _is_whole(bounds).all(axis=1)
+            if not whole.all():
+                raise UsageError(
+                    f"References to {addresses[which[~whole][0]].path} hold a fractional frame "
+                    "number, as after averaging or mixing rows. Decode first, or exclude the "
+                    "reference from that operation."
+                )
+        frames, starts, stops = (a.astype(np.int64, copy=False) for a in (frames, *bounds.T))
+        return cls(tuple(numbers[0].shape), addresses, which, frames, starts, stops, defaults)
+
+    def shaped(self, values: torch.Tensor) -> torch.Tensor:
+        """Give `values`, which has an entry for each row, the batch's shape."""
+        return values.view((*self.shape, *values.shape[1:]))
 
     def request(self, dtype: torch.dtype | None) -> Request:
         return Request(self.addresses, self.which, self.frames, dtype or self.defaults.dtype)
@@ -130,14 +159,13 @@ class Rows(NamedTuple):
                 f"its episode, frames {rows.starts[row]} to {rows.stops[row] - 1}. "
                 "Build the reference again after changing frame_index."
             )
-        asked = rows.frames[:, None] + offsets
-        frames = np.clip(asked, rows.starts[:, None], rows.stops[:, None] - 1)
+        frames, is_pad = window_at(rows.frames, offsets, rows.starts, rows.stops)
         shape = (*rows.shape, len(offsets))
         which, starts, stops = (
             np.repeat(values, len(offsets)) for values in (self.which, self.starts, self.stops)
         )
         windows = Rows(shape, rows.addresses, which, frames.ravel(), starts, stops, rows.defaults)
-        return windows, (asked != frames).reshape(shape)
+        return windows, is_pad.reshape(shape)
 
 
 def group_rows(which: Ints, among: Ints | None = None) -> Iterator[tuple[int, Ints]]:
@@ -149,14 +177,14 @@ def group_rows(which: Ints, among: Ints | None = None) -> Iterator[tuple[int, In
             yield int(which[rows[0]]), rows
 
 
+def _is_whole(array: np.ndarray) -> np.ndarray:
+    return (np.abs(array) < 2**53) & (array == np.floor(array))
+
+
 def integers(values: Any, name: str) -> Ints:
     """`values` as int64. Whole numbers in floats pass; fractions would pick a wrong frame."""
-    if isinstance(values, torch.Tensor):
-        values = _numpy(values, torch.float64 if values.is_floating_point() else values.dtype)
-    array = np.asarray(values)
-    if array.dtype.kind == "f" and (np.abs(array) < 2**53).all() and (array % 1 == 0).all():
-        return array.astype(np.int64)
-    if array.dtype.kind not in "iu":
+    array = _numpy(values) if isinstance(values, torch.Tensor) else np.asarray(values)
+    if array.dtype.kind not in "iu" and not (array.dtype.kind == "f" and _is_whole(array).all()):
         raise UsageError(f"{name} must hold whole numbers, got {values!r:.80}.")
     return array.astype(np.int64, copy=False)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,11 @@ if TYPE_CHECKING:
 
 _GAP, _CAPTION, _FONT_SIZE = 4, 18, 12
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+
+
+def printable(text: str) -> str:
+    """With the bytes of a name that is not UTF-8 written out, as in `caf\\xe9.mp4`."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def thumbnail_size(height: int, width: int, longest: int) -> tuple[int, int]:
@@ -57,6 +61,7 @@ def contact_sheet(
     from PIL import Image, ImageDraw, ImageFont
 
     font = ImageFont.load_default(_FONT_SIZE)
+    labels = list(map(printable, labels))
     lines = [line for label in labels for line in label.splitlines()]
     width = max(*(frame.shape[2] for frame in frames), *(round(font.getlength(x)) for x in lines))
     picture_height = max(frame.shape[1] for frame in frames)
@@ -78,9 +83,3 @@ def check_target(path: Path, sources: Sequence[str]) -> None:
         raise UsageError(f"{path} is not a picture's name. End it in .png, .jpg or .webp.")
     if path.exists() and any(os.path.exists(s) and path.samefile(s) for s in sources):
         raise UsageError(f"{path} is one of the inputs. Choose another name for the picture.")
-
-
-def png_bytes(sheet: Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    sheet.save(buffer, "PNG")
-    return buffer.getvalue()

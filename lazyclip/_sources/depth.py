@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources import catalog
 from lazyclip._sources.address import DEPTH_FILE, FILE, Address
 from lazyclip._sources.frame_source import Video
-from lazyclip.errors import InvalidVideoError, UsageError
+from lazyclip.errors import InvalidVideoError
 
 _EXTRA = struct.Struct("<BI?ddd")
 _VERSION = 1
@@ -51,10 +52,7 @@ def address_of(file: Address, frames: int, scale: Scale) -> Address:
 
 
 def open_depth(address: Address) -> Video:
-    if address.extra[0] != _VERSION:
-        raise UsageError(
-            f"The reference to {address.path} comes from a newer lazyclip. Upgrade lazyclip."
-        )
+    refuse_newer(f"The reference to {address.path}", address.extra[0], _VERSION)
     _, frames, *scale = _EXTRA.unpack(address.extra)
     codes = catalog.open_file(address._replace(kind=FILE, extra=frames.to_bytes(4, "little")))
     if not codes.index.codec.pixel_format.startswith("gray12"):

@@ -26,26 +26,27 @@ from lazyclip._io import files
 from lazyclip._io.locate import open_source
 from lazyclip._io.source import InMemory, Source, Stamp, fingerprint
 from lazyclip._runtime.lru import Lru
-from lazyclip._runtime.process import no_fork
+from lazyclip._runtime.process import no_fork, per_process
 from lazyclip._runtime.settings import IMAGE_CACHE_BYTES
 from lazyclip._runtime.threads import run_all
+from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources import catalog
 from lazyclip._sources.address import TABLE_IMAGES, Address
 from lazyclip._sources.frame_source import FrameSource, Video
-from lazyclip.errors import InvalidVideoError, UsageError, VideoChangedError
+from lazyclip.errors import InvalidVideoError, VideoChangedError
 
 _EXTRA = struct.Struct("<BBd")
 _VERSION = 1
 _MAX_NAME_BYTES = 160
 
-# References hold positions in this table: only ever append to it.
+# References hold positions in this table: only append to it, and with a new version.
 _UNITS = ("not depth", "unstated", "m", "mm")
 
 _WHOLE_METRES = np.arange(1 << 16, dtype=np.float32)
 _MILLIMETRES = _WHOLE_METRES / np.float32(1000)
 
 # Parquet has no way to read less than a row group, so recent ones are kept, still encoded.
-_groups: Lru[NDArray[np.uint8]] = Lru(0)
+_groups = per_process(lambda: Lru[NDArray[np.uint8]](0), inherited=True)
 
 
 def address_of(path: str, column: str, unit: str, fps: float) -> Address:
@@ -123,8 +124,8 @@ class _RowGroup(Source):
                 self._float_size = (metres.shape[1], metres.shape[2])
                 data, bounds = metres.ravel().view(np.uint8), np.arange(len(bounds))
                 bounds *= metres[0].nbytes
-        _groups.capacity = IMAGE_CACHE_BYTES.value
-        _groups.put(self._key, data, data.nbytes)
+        _groups().capacity = IMAGE_CACHE_BYTES.value
+        _groups().put(self._key, data, data.nbytes)
         return data, bounds.copy()
 
     def _floats(self, images: list[NDArray[np.uint8]]) -> NDArray[np.float32] | None:
@@ -145,7 +146,7 @@ class _RowGroup(Source):
 
     def _data(self) -> NDArray[np.uint8]:
         with self._lock:
-            data = _groups.get(self._key)
+            data = _groups().get(self._key)
             return self._load()[0] if data is None else data
 
     def stamp(self) -> Stamp:
@@ -162,10 +163,7 @@ class _RowGroup(Source):
 
 class ImageColumn(FrameSource):
     def __init__(self, address: Address) -> None:
-        if address.extra[0] != _VERSION or address.extra[1] >= len(_UNITS):
-            raise UsageError(
-                f"The reference to {address.path} comes from a newer lazyclip. Upgrade lazyclip."
-            )
+        refuse_newer(f"The reference to {address.path}", address.extra[0], _VERSION)
         _, unit, self.fps = _EXTRA.unpack_from(address.extra)
         self.unit, self._column = _UNITS[unit], address.extra[_EXTRA.size :].decode()
         self.file = open_source(catalog.whereabouts(address))

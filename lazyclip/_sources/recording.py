@@ -14,6 +14,7 @@ from lazyclip._index.index import KEY, Index, Ints
 from lazyclip._io import paths
 from lazyclip._io.locate import open_source
 from lazyclip._runtime.lru import Lru
+from lazyclip._runtime.process import per_process
 from lazyclip._sources import folder_lock, segment_index
 from lazyclip._sources.address import Address
 from lazyclip._sources.frame_source import FrameSource, Video
@@ -29,7 +30,7 @@ class _Segment(Video):
         return None  # The file grows, but a frame in it never changes.
 
 
-_segments: Lru[_Segment] = Lru(128 << 20)
+_segments = per_process(lambda: Lru[_Segment](128 << 20), inherited=True)
 
 
 @functools.lru_cache(maxsize=8)
@@ -79,7 +80,7 @@ class Recording(FrameSource):
 
     def _segment(self, number: int, at_least: int) -> _Segment:
         """A segment, read again if fewer than `at_least` of its frames are known."""
-        known = _segments.get((self._token, number))
+        known = _segments().get((self._token, number))
         if known is not None and len(known.index) >= at_least:
             return known
         for folder in paths.candidates(self._track.folder):
@@ -97,7 +98,7 @@ class Recording(FrameSource):
             )
         if known is not None:
             segment.token = known.token
-        _segments.put((self._token, number), segment, 2048 + 20 * len(segment.index))
+        _segments().put((self._token, number), segment, 2048 + 20 * len(segment.index))
         self._known = max(self._known, number * self._track.segment_frames + len(segment.index))
         return segment
 

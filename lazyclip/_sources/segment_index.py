@@ -18,8 +18,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from lazyclip._codec.base import Codec, Picture
+from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources.track import INDEX, VERSION, VIDEO
-from lazyclip.errors import DamagedVideoError, UsageError
+from lazyclip.errors import DamagedVideoError
 
 KEYFRAME, EPISODE_START = 1, 2
 ENTRY = np.dtype([("place", "<u8"), ("size", "<u4"), ("crc", "<u4"), ("check", "<u4")])
@@ -93,10 +94,8 @@ def parse(data: bytes, path: str) -> tuple[Codec, Picture, np.ndarray]:
         raise Unwritten(f"{path}{INDEX} is empty, as after an unfinished copy. Restore the file.")
     magic, version, length, crc = _HEAD.unpack_from(data.ljust(_HEAD.size, b"\0"))
     text = data[_HEAD.size : _HEAD.size + length]
-    if magic == _MAGIC and version > VERSION:
-        raise UsageError(
-            f"{path}{INDEX} was written by a newer lazyclip (format {version}). Upgrade lazyclip."
-        )
+    if magic == _MAGIC:
+        refuse_newer(path + INDEX, version, VERSION)
     whole = magic == _MAGIC and length and zlib.crc32(text) == crc
     fields = json.loads(text) if whole else {}
     if fields.get("signature") != signature(path).hex():

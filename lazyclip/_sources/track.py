@@ -14,8 +14,8 @@ import re
 import struct
 from typing import NamedTuple
 
+from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources.address import RECORDING, Address
-from lazyclip.errors import UsageError
 
 VERSION = 1
 VIDEO, INDEX = ".mkv", ".idx"
@@ -57,10 +57,8 @@ class Track(NamedTuple):
     def address(self) -> Address:
         run = bytes.fromhex(self.run)
         extra = _EXTRA.pack(VERSION, self.layout, self.has_next, self.segment_frames, self.fps, run)
-        return Address(
-            self.folder, None, bytes.fromhex(self.id), kind=RECORDING,
-            extra=extra + self.label.encode(),
-        )  # fmt: skip
+        extra += self.label.encode()
+        return Address(self.folder, None, bytes.fromhex(self.id), kind=RECORDING, extra=extra)
 
     def path(self, number: int) -> str:
         """Of a segment, without the suffix."""
@@ -69,11 +67,7 @@ class Track(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 12)
 def track_at(address: Address) -> Track:
-    if address.extra[0] != VERSION:
-        raise UsageError(
-            f"{address.path} was recorded by a newer lazyclip (format {address.extra[0]}). "
-            "Upgrade lazyclip."
-        )
+    refuse_newer(f"The recording in {address.path}", address.extra[0], VERSION)
     _, layout, has_next, segment_frames, fps, run = _EXTRA.unpack_from(address.extra)
     label, track = address.extra[_EXTRA.size :].decode(), address.fingerprint.hex()
     return Track(address.path, label, run.hex(), track, segment_frames, fps, layout, has_next)

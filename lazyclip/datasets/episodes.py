@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict
 
 from lazyclip._index.index import Ints
+from lazyclip._reference.rows import window_at
 from lazyclip.errors import LazyClipWarning, UsageError
 
 Key = tuple[str, ...]
@@ -45,7 +46,7 @@ def observed(steps: Episodes) -> list[Key]:
     ]
 
 
-def with_outcomes(steps: Episodes, last_step: str, root: str) -> tuple[TensorDict, torch.Tensor]:
+def with_outcomes(steps: Episodes, last_step: str, root: str) -> tuple[TensorDict, Ints]:
     """The steps that are transitions, with their reward and flags; and their rows in `steps`."""
     data = steps.data.copy()
     nowhere = torch.zeros(len(data), 1, dtype=torch.bool)
@@ -77,16 +78,16 @@ def with_outcomes(steps: Episodes, last_step: str, root: str) -> tuple[TensorDic
     data.set(("next", "done"), done)
     data.set(("next", "terminated"), terminated)
     data.set(("next", "truncated"), truncated | (done & ~terminated))
-    rows = (~dropped[:, 0]).nonzero()[:, 0]
+    rows = np.flatnonzero(~dropped.numpy())
     if not len(rows):
         raise UsageError(f"The episodes chosen from {root} have one step each: no transitions.")
-    return (data[rows] if dropped.any() else data), rows
+    return (data[torch.from_numpy(rows)] if dropped.any() else data), rows
 
 
 def transitions_of(steps: Episodes, last_step: str, root: str) -> TensorDict:
     data, rows = with_outcomes(steps, last_step, root)
-    ends = torch.from_numpy(np.repeat(np.cumsum(steps.lengths) - 1, steps.lengths))
-    following = torch.minimum(rows + 1, ends[rows])
+    stops = np.repeat(np.cumsum(steps.lengths), steps.lengths)[rows]
+    following = torch.from_numpy(window_at(rows, [1], rows, stops)[0][:, 0])
     for key in observed(steps):
         data.set(("next", *key), steps.data.get(key)[following])
     return data

@@ -1,11 +1,8 @@
-"""Asks a replay buffer what it needs. All that leans on TorchRL's insides is here."""
+"""Asks a replay buffer which segments its rows need."""
 
 from __future__ import annotations
 
-import sys
-import threading
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -14,9 +11,11 @@ from tensordict import MemoryMappedTensor, is_tensor_collection
 from torchrl.data import TensorStorage
 
 from lazyclip._reference import record as records
+from lazyclip._reference.rows import group_rows
 from lazyclip._sources.address import RECORDING
 from lazyclip._sources.track import Segment, Track, track_at
 from lazyclip.ref import holds_references
+from lazyclip.transforms.torchrl_private import allocated_rows, replay_lock
 
 # Where a record holds its fingerprint, which is the id of a track.
 _TRACK = slice(12, 20)
@@ -33,14 +32,6 @@ def references_in(data: Any) -> Iterator[Any]:
             yield from references_in(value)
 
 
-def _rows_of(storage: Any) -> Any:
-    if not len(storage):
-        return []
-    if isinstance(storage, TensorStorage):
-        return storage[:]
-    return [storage[row] for row in range(len(storage))]
-
-
 def segments_of(data: Any, reach: int) -> dict[Segment, Track]:
     """The segments within `reach` frames of each recorded reference, inside its episode."""
     found: dict[Segment, Track] = {}
@@ -52,9 +43,8 @@ def segments_of(data: Any, reach: int) -> dict[Segment, Track]:
         starts, stops = ref.get("episode").long().numpy(force=True).reshape(-1, 2).T
         lows = np.maximum(frames - reach, starts)
         highs = np.where(stops > 0, np.minimum(frames + reach, stops - 1), frames + reach)
-        order = np.argsort(ids, kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
-            track = _track_of(record, rows, ids)
+        for track_id, rows in group_rows(ids):
+            track = _track_of(record, rows, track_id) if track_id else None
             if track is None:
                 continue
             low, high = lows[rows] // track.segment_frames, highs[rows] // track.segment_frames
@@ -64,48 +54,30 @@ def segments_of(data: Any, reach: int) -> dict[Segment, Track]:
     return found
 
 
-def _track_of(record: torch.Tensor, rows: np.ndarray, ids: np.ndarray) -> Track | None:
+def _track_of(record: torch.Tensor, rows: np.ndarray, track_id: int) -> Track | None:
     """Another process may be writing over any of these rows, so look for one that is whole."""
-    if not len(rows) or not ids[rows[0]]:
-        return None
     for row in rows:
         try:
             address, _ = records.unpack(record[row].to(torch.uint8).numpy(force=True).tobytes())
         except ValueError:
             continue
-        if address.fingerprint == ids[row].tobytes():
+        if address.fingerprint == track_id.to_bytes(8, "little"):
             return track_at(address) if address.kind == RECORDING else None
     return None
 
 
 def needed_by(buffer: Any, reach: int) -> dict[Segment, Track]:
     # `dumps` holds this lock from before it saves the rows until after it has pinned them.
-    with buffer._replay_lock:
-        return segments_of(_rows_of(buffer.storage), reach)
+    with replay_lock(buffer):
+        storage = buffer.storage
+        if len(storage) and isinstance(storage, TensorStorage):
+            return segments_of(storage[:], reach)
+        return segments_of([storage[row] for row in range(len(storage))], reach)
 
 
 def is_shared(buffer: Any) -> bool:
     """Whether a row that another process writes shows up in this one."""
-    rows = getattr(buffer.storage, "_storage", None)
-    if not isinstance(buffer.storage, TensorStorage) or rows is None:
+    if (rows := allocated_rows(buffer.storage)) is None:
         return bool(getattr(buffer.storage, "shared_init", False))
     record = next((ref.get("record") for ref in references_in(rows)), None)
     return record is not None and (isinstance(record, MemoryMappedTensor) or record.is_shared())
-
-
-def samples_under_way() -> list[FrameType]:
-    """The calls on other threads that may have drawn rows and not yet decoded them.
-
-    A buffer does not tell its transform when it draws rows, but the stack does.
-    """
-    calls = []
-    for thread, top in sys._current_frames().items():
-        frame = None if thread == threading.get_ident() else top
-        while frame is not None:
-            module = frame.f_globals.get("__name__", "")
-            if frame.f_code.co_name in ("_sample", "__getitem__", "query") and module.startswith(
-                "torchrl.data.replay_buffers"
-            ):
-                calls.append(frame)
-            frame = frame.f_back
-    return calls

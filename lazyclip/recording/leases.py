@@ -21,9 +21,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources import folder_lock
 from lazyclip._sources.track import FAMILY_DIGITS, VERSION, WRITER_DIGITS, Segment
-from lazyclip.errors import DamagedVideoError, UsageError
+from lazyclip.errors import DamagedVideoError
 
 if sys.platform != "win32":
     import fcntl
@@ -66,8 +67,7 @@ def _load(path: str) -> dict[str, Any] | None:
             f"{path} is damaged, so there is no telling which segments it keeps, and none were "
             "pruned. Restore it, or delete it if its checkpoint is no longer needed."
         ) from None
-    if version > VERSION:
-        raise UsageError(f"{path} was written by a newer lazyclip. Upgrade lazyclip.")
+    refuse_newer(path, version, VERSION)
     return fields
 
 
@@ -110,16 +110,18 @@ def _alive(stem: str) -> bool:
 class LeaseHolder:
     """A lease that lasts as long as this object, here or in a process forked from here."""
 
-    def __init__(self, folder: str, run: str) -> None:
-        self.folder, self.id = folder, secrets.token_hex(WRITER_DIGITS // 2)
-        self.lease = Lease(run, False, {}, frozenset())
+    def __init__(self, folder: str, run: str, in_buffer: bool = False) -> None:
+        self.folder, self.run = folder, run
+        self.id = secrets.token_hex(WRITER_DIGITS // 2)
+        self.lease = Lease(run, in_buffer, {}, frozenset())
         self._published: Lease | None = None
         self._lock = threading.Lock()
         self.release: Any = None
 
-    @property
-    def run(self) -> str:
-        return self.lease.run
+    def announce(self, **changes: Any) -> None:
+        # A folder that can't be written to can still be sampled, and no one here can prune it.
+        with contextlib.suppress(OSError):
+            self.update(**changes)
 
     def update(self, **changes: Any) -> None:
         with self._lock:

@@ -11,53 +11,58 @@ import os
 import threading
 import time
 import weakref
-from dataclasses import dataclass, field
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from lazyclip._sources import folder_lock, segment_index
-from lazyclip._sources.track import INDEX, VIDEO, WRITER_DIGITS, Listed, Segment, list_segments
-from lazyclip.errors import VideoAccessError
+from lazyclip._sources.track import INDEX, VIDEO, WRITER_DIGITS, Segment, list_segments
+from lazyclip.errors import UsageError, VideoAccessError
 from lazyclip.recording import buffer_usage, leases
-
-if TYPE_CHECKING:
-    from lazyclip.recording.session import Session
+from lazyclip.recording.writer import Writer
+from lazyclip.transforms.torchrl_private import Read, reads_under_way
 
 DEFAULT_GRACE_SECONDS = 30.0
 
 
-@dataclass(eq=False)
-class _Condemned:
-    """Waits for the batches that were drawn before the survey."""
+class _Condemned(NamedTuple):
+    """Segments that wait for the batches that were drawn before the survey."""
 
     paths: dict[Segment, str]
-    samples: list[FrameType]
-    since: float = field(default_factory=time.monotonic)
+    reads: set[Read]
+    since: float
 
 
 class Pruner:
     """Acts only in the process that made it."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, writer: Writer, runs: set[str], containers: weakref.WeakSet[Any], decodes: bool
+    ) -> None:
+        self._writer, self._holder, self._options = writer, writer.holder, writer.options
+        self._runs, self._containers, self._decodes = runs, containers, decodes
         self.buffers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.keep_checkpoints: int | None = None
         self.grace_seconds: float | None = None
         self.unneeded: frozenset[Segment] = frozenset()  # By the rows, at the last survey.
+        # Per track of a copy that sends its rows here: the segment that they have reached.
+        self.delivered: dict[str, int] = {}
         self._seen: set[Segment] = set()
         self._waiting: list[_Condemned] = []
         self._surveyed_at: int | None = None
         self._lock = threading.Lock()
 
-    def needed(self, session: Session) -> set[Segment]:
-        reach = session.options.reach
-        return set().union(
-            *(buffer_usage.needed_by(buffer, reach) for buffer in list(self.buffers))
-        )
+    def needed(self) -> set[Segment]:
+        reach = self._options.reach
+        return set().union(*(buffer_usage.needed_by(one, reach) for one in list(self.buffers)))
 
     def rows_replaced(self) -> None:
         self.unneeded, self._surveyed_at = frozenset(), None
 
-    def tick(self, session: Session) -> None:
+    def sees_forked_rows(self) -> bool:
+        """A forked process writes to a storage of its own, unless that is shared."""
+        buffers = list(self.buffers)
+        return bool(buffers) and all(map(buffer_usage.is_shared, buffers))
+
+    def tick(self) -> None:
         """Prune if enough has been written since the last time. Cheap otherwise."""
         buffers = list(self.buffers)
         if not buffers or not self._lock.acquire(blocking=False):
@@ -65,103 +70,94 @@ class Pruner:
         try:
             written = sum(buffer.write_count for buffer in buffers)
             # A survey reads every row, so larger buffers have them less often.
-            period = max(session.options.segment_frames, sum(map(len, buffers)) // 16)
+            period = max(self._options.segment_frames, sum(map(len, buffers)) // 16)
             if self._surveyed_at is None or abs(written - self._surveyed_at) >= period:
-                self._survey(session)
+                self._survey()
                 self._surveyed_at = written
             if self._waiting:
-                self._sweep(session)
+                self._sweep()
         finally:
             self._lock.release()
 
-    def prune(self, session: Session) -> int:
+    def prune(self) -> int:
         with self._lock:
             if not self.buffers:
                 return 0
-            self._survey(session)
-            return self._sweep(session)
+            self._survey()
+            return self._sweep()
 
-    def _survey(self, session: Session) -> None:
-        session.check_buffers(self.buffers)
-        folder = session.options.folder
-        session.writer.rows_stored()
+    def _survey(self) -> None:
+        folder, run = self._options.folder, self._holder.run
+        known = {id(part) for buffer in self.buffers for part in buffer.transform.modules()}
+        if any(id(container) not in known for container in self._containers):
+            raise UsageError(
+                f"The recorder for {folder} is also in a buffer or a Compose that "
+                "prune_with() was not given, whose rows pruning would lose. Call prune_with() on "
+                "each of its buffers, or give each buffer its own recorder."
+            )
+        self._writer.rows_stored()
         if self.keep_checkpoints is not None:
             # A run that is still going elsewhere decides on its own checkpoints.
             going = {lease.run for lease in leases.in_force(folder).values() if lease.in_buffer}
-            runs = session.runs - going | {session.holder.run}
-            leases.release_checkpoints(folder, runs, self.keep_checkpoints)
+            leases.release_checkpoints(folder, self._runs - going | {run}, self.keep_checkpoints)
         while True:
             listed = list_segments(folder)
-            mine, others = session.holder.lease, leases.in_force(folder)
-            delivered = dict(session.delivered)
-            needed = self.needed(session)
-            if not session.writer.close_unused({segment.track for segment in needed}):
+            mine, others = self._holder.lease, leases.in_force(folder)
+            delivered = dict(self.delivered)
+            needed = self.needed()
+            if not self._writer.close_unused({segment.track for segment in needed}):
                 break
-        others.pop(session.holder.id, None)
+        others.pop(self._holder.id, None)
         self._seen = (self._seen | needed) & listed.keys()
-        claim = _Claim(session, others, self._seen, delivered, leases.lent(folder), self._shared())
+        lent, shared = leases.lent(folder), self.sees_forked_rows()
+
+        def owned(segment: Segment, its_run: str) -> bool:
+            """Whether it is this buffer's to delete. Others' rows can't be seen from here."""
+            if its_run == run:
+                return shared or segment.track[:WRITER_DIGITS] not in others
+            running = [lease for lease in others.values() if lease.run == its_run]
+            if any(lease.in_buffer for lease in running):
+                return False
+            if segment.track in delivered:
+                # From a copy of this recorder that sends its rows here, in order.
+                return not running or segment.number < delivered[segment.track]
+            taken_over = its_run in self._runs or segment in self._seen
+            return taken_over and not running and its_run not in lent
+
         in_use = [mine._replace(segments=frozenset()), *others.values()]
         spare = {s for s in listed.keys() - needed if not any(lease.covers(s) for lease in in_use)}
         self.unneeded = frozenset(spare)
-        free = {s for s in spare - leases.checkpointed(folder) if claim.covers(s, listed[s])}
+        free = {s for s in spare - leases.checkpointed(folder) if owned(s, listed[s].run)}
         for condemned in self._waiting:
-            condemned.paths = {s: path for s, path in condemned.paths.items() if s in free}
+            for segment in condemned.paths.keys() - free:
+                del condemned.paths[segment]
             free -= condemned.paths.keys()
         if free:
             paths = {segment: listed[segment].path for segment in free}
-            self._waiting.append(_Condemned(paths, buffer_usage.samples_under_way()))
-        session.keep_only(frozenset(s for s in needed if s in listed and listed[s].run != mine.run))
+            reads = reads_under_way(on_this_thread=False)
+            self._waiting.append(_Condemned(paths, reads, time.monotonic()))
+        borrowed = frozenset(s for s in needed if s in listed and listed[s].run != run)
+        self._holder.announce(segments=borrowed)
 
-    def _shared(self) -> bool:
-        return all(map(buffer_usage.is_shared, self.buffers))
-
-    def _sweep(self, session: Session) -> int:
+    def _sweep(self) -> int:
         """Delete what has waited long enough, and return the bytes that this freed."""
-        folder, grace = session.options.folder, self.grace_seconds
+        folder, grace = self._options.folder, self.grace_seconds
         if grace is None:
-            grace = 0.0 if session.decodes and folder_lock.alone(folder) else DEFAULT_GRACE_SECONDS
-        under_way, now = buffer_usage.samples_under_way(), time.monotonic()
-        for condemned in self._waiting:
-            condemned.samples = [call for call in condemned.samples if call in under_way]
-        due = [c for c in self._waiting if not c.samples and now - c.since >= grace]
+            grace = 0.0 if self._decodes and folder_lock.alone(folder) else DEFAULT_GRACE_SECONDS
+        under_way, now = reads_under_way(on_this_thread=False), time.monotonic()
+        due = [c for c in self._waiting if not c.reads & under_way and now - c.since >= grace]
         if not due:
             return 0
         self._waiting = [c for c in self._waiting if c not in due]
         paths = {segment: path for c in due for segment, path in c.paths.items()}
         # Rows may have come back since the survey, from a checkpoint or from the caller's hands.
-        standing = leases.in_force(folder) | {session.holder.id: session.holder.lease}
-        kept = self.needed(session) | leases.checkpointed(folder)
+        in_force = leases.in_force(folder) | {self._holder.id: self._holder.lease}
+        kept = self.needed() | leases.checkpointed(folder)
         return sum(
             _delete(path)
             for segment, path in paths.items()
-            if segment not in kept and not any(lease.covers(segment) for lease in standing.values())
+            if segment not in kept and not any(lease.covers(segment) for lease in in_force.values())
         )
-
-
-@dataclass
-class _Claim:
-    """Which segments are this buffer's to delete. Others' rows can't be seen from here."""
-
-    session: Session
-    others: dict[str, leases.Lease]
-    seen: set[Segment]
-    delivered: dict[str, int]
-    lent: set[str]
-    shared: bool
-
-    def covers(self, segment: Segment, listed: Listed) -> bool:
-        writer = self.others.get(segment.track[:WRITER_DIGITS])
-        if listed.run == self.session.holder.run:
-            # A forked process writes to a storage of its own, unless that is shared.
-            return writer is None or self.shared
-        running = [lease for lease in self.others.values() if lease.run == listed.run]
-        if any(lease.in_buffer for lease in running):
-            return False
-        if segment.track in self.delivered:
-            # From a copy of this recorder that sends its rows here, in order.
-            return not running or segment.number < self.delivered[segment.track]
-        taken_over = listed.run in self.session.runs or segment in self.seen
-        return taken_over and not running and listed.run not in self.lent
 
 
 def _delete(path: str) -> int:

@@ -11,53 +11,34 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.util import Finalize
 from typing import Any
 
+from lazyclip._runtime.process import per_process
 from lazyclip._sources.track import FAMILY_DIGITS, Segment, list_segments
-from lazyclip.errors import UsageError, VideoAccessError
+from lazyclip.errors import VideoAccessError
 from lazyclip.recording import buffer_usage, leases
 from lazyclip.recording.pruning import Pruner
 from lazyclip.recording.steps import Steps
 from lazyclip.recording.writer import Options, Writer, Written
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-
 
 class Session:
-    def __init__(self, options: Options, run: str, inherited: Iterable[str], decodes: bool) -> None:
+    def __init__(self, options: Options, run: str, decodes: bool) -> None:
         self.options, self.decodes = options, decodes
-        self.runs = {run, *inherited}
+        self.runs = {run}  # With those of the checkpoints that it has loaded.
         self.containers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._begin(run)
-        self._announce()
-        _sessions.add(self)
+        self.holder.announce()
+        _sessions().add(self)
 
     def _begin(self, run: str) -> None:
-        self.holder = leases.LeaseHolder(self.options.folder, run)
-        self.holder.lease = self.holder.lease._replace(in_buffer=bool(self.containers))
+        self.holder = leases.LeaseHolder(self.options.folder, run, bool(self.containers))
         self.writer = Writer(self.options, self.holder)
-        self.pruner = Pruner()
-        # Per track of a copy that sends its rows here: the segment that they have reached.
-        self.delivered: dict[str, int] = {}
+        self.pruner = Pruner(self.writer, self.runs, self.containers, self.decodes)
         self._lent: set[str] = set()
         self._finalizer: Finalize | None = None
 
-    def _announce(self, **changes: Any) -> None:
-        # A folder that can't be written to can still be sampled, and no one here can prune it.
-        with contextlib.suppress(OSError):
-            self.holder.update(**changes)
-
     def joined(self, container: Any) -> None:
         self.containers.add(container)
-        self._announce(in_buffer=True)
-
-    def check_buffers(self, buffers: Iterable[Any]) -> None:
-        """Refuse to prune for one buffer what another buffer's rows point at."""
-        known = {id(part) for buffer in buffers for part in buffer.transform.modules()}
-        if any(id(container) not in known for container in self.containers):
-            raise UsageError(
-                f"The recorder for {self.options.folder} is also in a buffer or a Compose that "
-                "prune_with() was not given, whose rows pruning would lose. Call prune_with() on "
-                "each of its buffers, or give each buffer its own recorder."
-            )
+        self.holder.announce(in_buffer=True)
 
     def write(self, steps: Steps) -> Written:
         if self._finalizer is None:
@@ -66,7 +47,7 @@ class Session:
         try:
             return self.writer.write(steps)
         except VideoAccessError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self.pruner.prune(self):
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self.pruner.prune():
                 raise
         return self.writer.write(steps)
 
@@ -86,14 +67,11 @@ class Session:
         with self.writer.rows_under_way(arrived):
             yield
         self.keep(s for s, track in arrived.items() if track.run != run)
-        self.delivered |= reached
+        self.pruner.delivered |= reached
 
     def keep(self, segments: Iterable[Segment]) -> None:
         """Keep other recorders from pruning these, for as long as this one lives or needs them."""
-        self._announce(segments=self.holder.lease.segments.union(segments))
-
-    def keep_only(self, segments: frozenset[Segment]) -> None:
-        self._announce(segments=segments)
+        self.holder.announce(segments=self.holder.lease.segments.union(segments))
 
     def _in_use(self) -> frozenset[Segment]:
         """All that the buffer's rows may point at, now or a moment ago.
@@ -108,7 +86,7 @@ class Session:
     def checkpoint(self) -> dict[str, Any]:
         segments = self._in_use()
         if self.pruner.unneeded:
-            segments |= self.pruner.needed(self) & self.pruner.unneeded
+            segments |= self.pruner.needed() & self.pruner.unneeded
         folder = self.options.folder
         try:
             leases.add_checkpoint(folder, self.holder.run, segments)
@@ -127,41 +105,39 @@ class Session:
 
     def snapshot(self) -> leases.LeaseHolder | None:
         """A lease for a forked process, whose copy of a private storage will not change."""
-        buffers = list(self.pruner.buffers)
-        if not self.containers or (buffers and all(map(buffer_usage.is_shared, buffers))):
-            return None
-        if not (segments := self._in_use()):
+        if not self.containers or self.pruner.sees_forked_rows() or not (held := self._in_use()):
             return None
         holder = leases.LeaseHolder(self.options.folder, self.holder.run)
-        holder.update(segments=segments)
+        holder.update(segments=held)
         return holder
 
     def forked(self) -> None:
-        # The parent's encoders are kept but never used, and its lease must end with it.
-        _inherited.append(self.writer)
+        """Start afresh in a child, where the parent's lease must not outlast the parent."""
         if self.holder.release is not None:
             self.holder.release()
         self._begin(self.holder.run)
 
 
-_snapshots: list[leases.LeaseHolder | None] = []
-_inherited: list[object] = []
+class _Sessions(weakref.WeakSet[Session]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._snapshots: list[leases.LeaseHolder | None] = []
+        # In a child: its snapshots, and the parent's encoders, which it must never use or free.
+        self._kept: list[object] = []
+
+    def before_fork(self) -> None:
+        for session in list(self):
+            with contextlib.suppress(OSError):
+                self._snapshots.append(session.snapshot())
+
+    def after_fork_in_parent(self) -> None:
+        self._snapshots.clear()
+
+    def after_fork_in_child(self) -> None:
+        self._kept += [*self._snapshots, *(session.writer for session in self)]
+        self._snapshots.clear()
+        for session in list(self):
+            session.forked()
 
 
-def _before_fork() -> None:
-    for session in list(_sessions):
-        with contextlib.suppress(OSError):
-            _snapshots.append(session.snapshot())
-
-
-def _in_child() -> None:
-    _inherited.extend(_snapshots)
-    _snapshots.clear()
-    for session in list(_sessions):
-        session.forked()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_snapshots.clear, after_in_child=_in_child
-    )
+_sessions = per_process(_Sessions, inherited=True)

@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase, lazy_stack
 from torchrl.data import ReplayBuffer
-from torchrl.envs.transforms import MultiStepTransform, Transform
+from torchrl.envs.transforms import MultiStepTransform
 
 from lazyclip._codec.encoder import Coding
 from lazyclip._decode.reader import Reader
@@ -23,29 +23,24 @@ from lazyclip._index.index import Ints
 from lazyclip._io import paths
 from lazyclip._reference.rows import OPEN_END, Rows
 from lazyclip._runtime.arguments import whole_number
-from lazyclip._sources.address import RECORDING
+from lazyclip._runtime.versions import refuse_newer
+from lazyclip._sources.address import RECORDING, Address
 from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
 from lazyclip.errors import BackendError, LazyClipWarning, UsageError
 from lazyclip.recording import leases
 from lazyclip.recording.session import Session
 from lazyclip.recording.steps import Steps
 from lazyclip.recording.writer import Options
-from lazyclip.ref import from_fields, holds_references, output_device
-from lazyclip.transforms.entries import (
-    key_list,
-    next_key,
-    offsets_per_key,
-    pad_key,
-    put,
-    put_frames,
-)
-from lazyclip.transforms.stored import refuse_newer
+from lazyclip.ref import from_fields, holds_references
+from lazyclip.transforms import torchrl_private
+from lazyclip.transforms.base import DecodingTransform, Outputs
+from lazyclip.transforms.entries import key_list, next_key, offsets_per_key, put, put_frames
 
 # Frames kept on either side of a step, whatever `offsets` is, for other readers' windows.
 _LEAST_REACH = 16
 
 
-class RecordVideoTransform(Transform):
+class RecordVideoTransform(DecodingTransform):
     """Stores the pixels added to a replay buffer as video, and decodes them on sampling.
 
     The storage holds one reference per step and camera. `("next", key)` is recorded and restored
@@ -68,6 +63,9 @@ class RecordVideoTransform(Transform):
         offsets: Frame offsets to stack on sampling, as in `DecodeVideoTransform`.
         device, dtype, size, num_threads, cache_bytes, backend: As in `DecodeVideoTransform`.
     """
+
+    _newest_format = VERSION
+    _if_no_references = "Give the buffer this transform before adding rows, first in its Compose."
 
     def __init__(
         self,
@@ -97,7 +95,7 @@ class RecordVideoTransform(Transform):
             raise UsageError('in_keys must name the frames to record, such as ["pixels"].')
         per_key = dict(zip(listed, offsets_per_key(offsets, listed), strict=True))
         keys = [key for key in listed if key not in map(next_key, listed)]
-        super().__init__(in_keys=keys, out_keys=list(keys))
+        super().__init__(keys)
         self.device, self.dtype = device, dtype
         self._offsets = [per_key[key] for key in keys]
         self._traj_key, self._decodes = traj_key, bool(decode)
@@ -115,7 +113,7 @@ class RecordVideoTransform(Transform):
             reach=max(farthest, _LEAST_REACH) + 1,
         )
         self._warned: set[str] = set()
-        self._session = Session(self._settings, leases.new_run(), (), self._decodes)
+        self._session = Session(self._settings, leases.new_run(), self._decodes)
 
     def prune_with(
         self,
@@ -135,8 +133,7 @@ class RecordVideoTransform(Transform):
             grace_seconds: How long a segment outlasts its last row, for batches that other
                 processes have drawn. By default 30, or 0 if no other process uses the folder.
         """
-        local = isinstance(buffer, ReplayBuffer) and hasattr(buffer, "_replay_lock")
-        if not local or self not in buffer.transform.modules():
+        if torchrl_private.replay_lock(buffer) is None or self not in buffer.transform.modules():
             raise UsageError(
                 "prune_with() needs the ReplayBuffer that has this very transform, in this "
                 "process. Pass the transform to the buffer first."
@@ -153,12 +150,13 @@ class RecordVideoTransform(Transform):
         """Prune now, without waiting for more rows, and return the bytes freed."""
         if not self._session.pruner.buffers:
             raise UsageError("Only the buffer knows what is needed. Call prune_with(buffer) first.")
-        return self._session.pruner.prune(self._session)
+        return self._session.pruner.prune()
 
     def close(self) -> None:
         """Finish the open segments. Rows stay readable, and later ones begin new episodes."""
         self._session.writer.close()
 
+    @torch.compiler.disable
     def _inv_call(self, tensordict: Any) -> Any:
         if isinstance(tensordict, list) and all(isinstance(t, TensorDictBase) for t in tensordict):
             return list(self._inv_call(lazy_stack(tensordict)).unbind(0)) if tensordict else []
@@ -167,13 +165,14 @@ class RecordVideoTransform(Transform):
                 f"RecordVideoTransform records tensordicts, got {type(tensordict).__name__}. "
                 "Convert the data first, as with to_tensordict()."
             )
-        found = self._entries(tensordict)
+        entries = {key: self._entry(tensordict, key) for key in self.in_keys}
+        found = {key: value for key, value in entries.items() if value is not None}
         keys = [key for key, value in found.items() if not holds_references(value)]
         if not tensordict.batch_size.numel():
             return None if keys else tensordict
         steps = Steps(tensordict, keys, self._traj_key) if keys else None
         with self._session.receiving(found) if len(keys) < len(found) else nullcontext():
-            self._session.pruner.tick(self._session)
+            self._session.pruner.tick()
             if steps is None:
                 return tensordict
             self._check_order()
@@ -184,15 +183,6 @@ class RecordVideoTransform(Transform):
             self._warn_of_padding("More episodes are in progress than max_streams")
         stored = tensordict.exclude(*map(next_key, keys)).clone(recurse=False)
         return put(stored, {key: from_fields(f) for key, f in written.references.items()})
-
-    def _entries(self, data: TensorDictBase) -> dict[NestedKey, Any]:
-        found = {key: data.get(key, None) for key in self.in_keys}
-        missing = [key for key, value in found.items() if value is None]
-        if missing and not self.missing_tolerance:
-            raise KeyError(
-                f"{missing[0]!r} is not in the data, whose keys are {list(data.keys())}."
-            )
-        return {key: value for key, value in found.items() if value is not None}
 
     def _check_order(self) -> None:
         for container in self._session.containers:
@@ -215,50 +205,37 @@ class RecordVideoTransform(Transform):
                 stacklevel=2,
             )
 
+    @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self._decodes:
             # A copy, because a storage may hand out its own rows.
             tensordict = put_frames(tensordict.clone(recurse=False), self._decode(tensordict))
-        self._session.pruner.tick(self._session)
+        self._session.pruner.tick()
         return tensordict
 
-    def _decode(self, data: TensorDictBase) -> dict[NestedKey, torch.Tensor]:
-        wanted: dict[torch.device, list[tuple[NestedKey, Rows, int]]] = {}
-        results = {}
-        offsets_of = dict(zip(self.in_keys, self._offsets, strict=True))
-        for key, value in self._entries(data).items():
-            if not holds_references(value):
-                raise TypeError(
-                    f"RecordVideoTransform expected a VideoClipRef at {key!r}, got "
-                    f"{type(value).__name__}. Give the buffer this transform before adding rows, "
-                    "and put it first in a Compose."
-                )
-            rows, offsets = Rows.of(value), offsets_of[key]
-            layout, has_next = _as_recorded(key, rows)
-            device = output_device(self.device, rows, value)
-            if offsets is not None:
-                rows = _bounded(rows, offsets, has_next)
-            for out_key in [key, next_key(key)][: 1 + has_next]:
-                mine = rows if out_key == key else rows._replace(frames=rows.frames + 1)
-                if offsets is not None:
-                    mine, is_pad = mine.window(offsets)
-                    results[pad_key(out_key)] = torch.from_numpy(is_pad).to(device)
-                wanted.setdefault(device, []).append((out_key, mine, layout))
-        for device, group in wanted.items():
-            batches = self._reader.read([rows.request(self.dtype) for _, rows, _ in group], device)
-            for (key, rows, layout), frames in zip(group, batches, strict=True):
-                frames = _laid_out(frames, layout)
-                results[key] = frames.view((*rows.shape, *frames.shape[1:]))
-        return results
+    def _outputs(self, out_key: NestedKey, rows: Rows, offsets: Ints | None) -> Outputs:
+        kinds = set(map(_as_recorded, rows.addresses))
+        if len(kinds) > 1:
+            raise UsageError(
+                f"The rows at {out_key!r} differ in channel order, or in having a next frame, so "
+                "one batch can't hold them. Keep them in separate buffers."
+            )
+        has_next = any(has_next for _, has_next in kinds)
+        if offsets is not None:
+            rows = _bounded(rows, offsets, has_next)
+        yield out_key, rows
+        if has_next:
+            yield next_key(out_key), rows._replace(frames=rows.frames + 1)
 
-    def _call(self, next_tensordict: TensorDictBase) -> NoReturn:
-        raise UsageError(
-            "RecordVideoTransform belongs to a replay buffer, not to an environment. "
-            "Pass it as ReplayBuffer(transform=...)."
-        )
-
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> NoReturn:
-        self._call(tensordict_reset)
+    def _laid_out(self, frames: torch.Tensor, rows: Rows) -> torch.Tensor:
+        layout = _as_recorded(rows.addresses[0])[0] if rows.addresses else CHANNELS_FIRST
+        if layout != CHANNELS_LAST:
+            return frames[:, 0] if layout == NO_CHANNELS else frames
+        if frames.shape[1] == 1:
+            return frames[:, 0, ..., None]
+        if frames.is_cpu and frames.dtype == torch.uint8:  # NumPy is several times faster at this.
+            return torch.from_numpy(np.stack([plane.numpy() for plane in frames.unbind(1)], -1))
+        return torch.stack(frames.unbind(1), -1)
 
     def set_container(self, container: Any) -> None:
         super().set_container(container)
@@ -269,8 +246,7 @@ class RecordVideoTransform(Transform):
         return {"version": VERSION, **self._session.checkpoint()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        if state["version"] > VERSION:
-            raise UsageError("The checkpoint was written by a newer lazyclip. Upgrade lazyclip.")
+        refuse_newer("The checkpoint", state["version"], VERSION)
         self._session.restore(state)
 
     def __copy__(self) -> Self:
@@ -281,33 +257,29 @@ class RecordVideoTransform(Transform):
     def clone(self) -> Self:
         twin = super().clone()
         run = leases.new_run(self._session.holder.run)
-        twin._session = Session(self._settings, run, (), self._decodes)
+        twin._session = Session(self._settings, run, self._decodes)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         # A process being started shares the buffer. Any other pickle is a buffer apart.
         saved = None if get_spawning_popen() else self.get_extra_state()
-        # A stored format, so it holds plain values and none of our classes.
-        plain = {
-            "_format": VERSION,
+        return super().__getstate__() | {
             "_session": (self._session.holder.run, saved),
             "_settings": dataclasses.asdict(self._settings),
             "_reader": None,
         }
-        return super().__getstate__() | plain
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        refuse_newer("transform", state, VERSION)
-        (run, saved), container = state["_session"], state["_container"]
-        fields = state["_settings"]
+        container = torchrl_private.pickled_container(state)
         super().__setstate__(state)
+        (run, saved), fields = state["_session"], state["_settings"]
         folder = next(filter(os.path.isdir, paths.candidates(fields["folder"])), fields["folder"])
         self._settings = Options(
             **fields | {"folder": folder, "coding": Coding(**fields["coding"])}
         )
         self._reader = Reader(**self._reading)
         run = run if saved is None else leases.new_run(run)
-        self._session = Session(self._settings, run, (), self._decodes)
+        self._session = Session(self._settings, run, self._decodes)
         if saved is not None:
             self.set_extra_state(saved)
         if container is not None:
@@ -325,16 +297,10 @@ def _local_folder(directory: paths.PathLike) -> str:
     return folder
 
 
-def _as_recorded(key: NestedKey, rows: Rows) -> tuple[int, bool]:
+def _as_recorded(address: Address) -> tuple[int, bool]:
     """The layout of the frames, and whether each has a next. Plain files have none."""
-    tracks = [track_at(a) if a.kind == RECORDING else None for a in rows.addresses]
-    kinds = {(t.layout, t.has_next) if t else (CHANNELS_FIRST, False) for t in tracks}
-    if len(kinds) > 1:
-        raise UsageError(
-            f"The rows at {key!r} differ in channel order, or in having {next_key(key)!r}, so one "
-            "batch can't hold them. Keep them in separate buffers."
-        )
-    return next(iter(kinds), (CHANNELS_FIRST, False))
+    track = track_at(address) if address.kind == RECORDING else None
+    return (track.layout, track.has_next) if track else (CHANNELS_FIRST, False)
 
 
 def _bounded(rows: Rows, offsets: Ints, has_next: bool) -> Rows:
@@ -343,13 +309,3 @@ def _bounded(rows: Rows, offsets: Ints, has_next: bool) -> Rows:
         return rows.settled()
     stops = np.where(rows.stops == OPEN_END, rows.frames + 1 + has_next, rows.stops)
     return rows._replace(stops=stops)
-
-
-def _laid_out(frames: torch.Tensor, layout: int) -> torch.Tensor:
-    if layout != CHANNELS_LAST:
-        return frames[:, 0] if layout == NO_CHANNELS else frames
-    if frames.shape[1] == 1:
-        return frames[:, 0, ..., None]
-    if frames.is_cpu and frames.dtype == torch.uint8:  # NumPy is several times faster at this.
-        return torch.from_numpy(np.stack([plane.numpy() for plane in frames.unbind(1)], -1))
-    return torch.stack(frames.unbind(1), -1)

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +29,11 @@ from lazyclip.recording.steps import Format, Steps
 _WORTH_THREADS = 1 << 20
 _TRACK_IDS = 1 << 24
 
+# By the number of a stream: a track for each camera.
+Tracks = dict[int, list[TrackWriter]]
+# For each track, the frames to append and the numbers of those that begin an episode.
+Work = dict[TrackWriter, tuple[list[np.ndarray], set[int]]]
+
 
 @dataclass(frozen=True)
 class Options:
@@ -50,10 +55,10 @@ class Writer:
     """Belongs to one process. Its threads take turns."""
 
     def __init__(self, options: Options, holder: LeaseHolder) -> None:
-        self._options, self._holder = options, holder
+        self.options, self.holder = options, holder
         self._lock = threading.Lock()
         self._streams: dict[int, streams.Stream] = {}
-        self._tracks: dict[int, list[TrackWriter]] = {}
+        self._tracks: Tracks = {}
         self._numbers, self._track_numbers = itertools.count(), itertools.count()
         self._formats: list[Format] | None = None
         # Per thread and track: the first segment of the rows that may not be stored yet.
@@ -67,11 +72,11 @@ class Writer:
             if self._formats is not None and self._formats != formats:
                 before, now = ("; ".join(map(str, kinds)) for kinds in (self._formats, formats))
                 raise UsageError(
-                    f"{self._options.folder} is recording {before}, but this batch has {now}. "
+                    f"{self.options.folder} is recording {before}, but this batch has {now}. "
                     "One sample could not hold both. Convert the data, or give it a buffer and a "
                     "recorder of its own."
                 )
-            most = self._options.max_streams
+            most = self.options.max_streams
             plan = streams.plan(self._streams, steps, stretches, self._numbers, most)
             tracks = {
                 stream: self._tracks.get(stream) or self._new_tracks(formats)
@@ -85,7 +90,7 @@ class Writer:
         return Written(_references(steps, plan, tracks), jumps, plan.cut_short)
 
     def _new_tracks(self, formats: list[Format]) -> list[TrackWriter]:
-        options, holder, made = self._options, self._holder, []
+        options, holder, made = self.options, self.holder, []
         for key, picture, layout, has_next in formats:
             name = f"{holder.id}{next(self._track_numbers) % _TRACK_IDS:06x}"
             timing = options.segment_frames, options.coding.fps
@@ -95,22 +100,15 @@ class Writer:
             made.append(TrackWriter(track, picture, options.coding))
         return made
 
-    def _store(
-        self, steps: Steps, plan: streams.Plan, tracks: dict[int, list[TrackWriter]]
-    ) -> None:
+    def _store(self, steps: Steps, plan: streams.Plan, tracks: Tracks) -> None:
         work = _frames_per_track(steps, plan, tracks)
         self._unstored[threading.current_thread()] = {
             writer.track.id: self._first_needed(writer) for writer in work
         }
         self._hold()
-
-        def stage(writer: TrackWriter) -> None:
-            with no_fork():
-                writer.stage(*work[writer])
-
-        pixels = sum(camera.frames.size for camera in steps.cameras)
+        big = sum(camera.frames.size for camera in steps.cameras) >= _WORTH_THREADS
         try:
-            _run_to_the_end(stage, list(work), self._options, pixels >= _WORTH_THREADS)
+            _stage(work, self.options.num_threads if big else 1)
         except BaseException:
             stuck = {writer for writer in work if not writer.abort()}
             self._abandon(stream for stream in tracks if not stuck.isdisjoint(tracks[stream]))
@@ -131,14 +129,14 @@ class Writer:
             self._tracks.pop(stream, None)
 
     def _first_needed(self, writer: TrackWriter) -> int:
-        return max(writer.length - 1 - self._options.reach, 0) // self._options.segment_frames
+        return max(writer.length - 1 - self.options.reach, 0) // self.options.segment_frames
 
     def _hold(self) -> None:
         """Keep pruning away from open segments, and from rows on their way to the storage."""
         writers = itertools.chain.from_iterable(self._tracks.values())
         held = {writer.track.id: self._first_needed(writer) for writer in writers}
         self._unstored = {thread: t for thread, t in self._unstored.items() if thread.is_alive()}
-        self._holder.update(
+        self.holder.update(
             tracks=_earliest(held, *self._unstored.values(), *self._arriving.values())
         )
 
@@ -146,7 +144,7 @@ class Writer:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space, or call prune_with(buffer)" if full else "Check the folder"
         explained = VideoAccessError(
-            f"Recording to {self._options.folder} failed: {error.strerror or error}. No row of "
+            f"Recording to {self.options.folder} failed: {error.strerror or error}. No row of "
             f"this batch was stored, and earlier rows are intact. {remedy}, then add it again."
         )
         explained.errno = error.errno
@@ -202,35 +200,27 @@ def _earliest(*leased: dict[str, int]) -> dict[str, int]:
     return dict(sorted((pair for held in leased for pair in held.items()), reverse=True))
 
 
-def _run_to_the_end(
-    stage: Callable[[TrackWriter], None], writers: list[TrackWriter], options: Options, big: bool
-) -> None:
-    """Like `run_all`, but no thread is still writing when an error or Ctrl-C comes out."""
-    locks = {writer: threading.Lock() for writer in writers}
+def _stage(work: Work, threads: int | None) -> None:
+    """No thread is still writing when an error or Ctrl-C comes out of this."""
+    locks = {writer: threading.RLock() for writer in work}
 
-    def guarded(writer: TrackWriter) -> None:
+    def stage(writer: TrackWriter) -> None:
         if locks[writer].acquire(blocking=False):
             try:
-                stage(writer)
+                with no_fork():
+                    writer.stage(*work[writer])
             finally:
                 locks[writer].release()
 
-    if not big or len(writers) == 1:
-        for writer in writers:
-            stage(writer)
-        return
     try:
-        run_all(guarded, writers, options.num_threads)
+        run_all(stage, list(work), threads)
     finally:
         for lock in locks.values():
             lock.acquire()
 
 
-def _frames_per_track(
-    steps: Steps, plan: streams.Plan, tracks: dict[int, list[TrackWriter]]
-) -> dict[TrackWriter, tuple[list[np.ndarray], set[int]]]:
-    """For each track, the frames to append and the numbers of those that begin an episode."""
-    work: dict[TrackWriter, tuple[list[np.ndarray], set[int]]] = {}
+def _frames_per_track(steps: Steps, plan: streams.Plan, tracks: Tracks) -> Work:
+    work: Work = {}
     for placement in plan.placements:
         row, start, stop, *_ = placement.stretch
         for camera, writer in zip(steps.cameras, tracks[placement.stream], strict=True):
@@ -247,7 +237,7 @@ def _frames_per_track(
 
 
 def _references(
-    steps: Steps, plan: streams.Plan, tracks: dict[int, list[TrackWriter]]
+    steps: Steps, plan: streams.Plan, tracks: Tracks
 ) -> dict[NestedKey, dict[str, torch.Tensor]]:
     places = {stream: place for place, stream in enumerate(tracks)}
     found = {}
@@ -257,10 +247,8 @@ def _references(
             stretch = placement.stretch
             mine = stretch.row, slice(stretch.start, stretch.stop)
             starts[mine], first, stop = placement.frames(camera.next is not None)
-            which[mine], stops[mine] = (
-                places[placement.stream],
-                stop if stretch.ends else _rows.OPEN_END,
-            )
+            which[mine] = places[placement.stream]
+            stops[mine] = stop if stretch.ends else _rows.OPEN_END
             frames[mine] = np.arange(first, first + stretch.stop - stretch.start)
         addresses = [writers[position].address for writers in tracks.values()]
         which, frames, starts, stops = map(steps.as_given, columns)

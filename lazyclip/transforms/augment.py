@@ -5,26 +5,27 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase, is_tensor_collection
-from torchrl.envs.transforms import Transform
 
 from lazyclip._reference.rows import integers
 from lazyclip._runtime.arguments import whole_number
+from lazyclip._runtime.versions import refuse_newer
 from lazyclip.errors import LazyClipWarning, UsageError
-from lazyclip.transforms.entries import TRAJECTORY_KEYS, key_list, next_key, put, writable
-from lazyclip.transforms.stored import refuse_newer
-
-_FORMAT = 1
+from lazyclip.transforms.base import BufferTransform
+from lazyclip.transforms.entries import TRAJECTORY_KEYS, next_key, put, writable
 
 # The columns of a clip's draws, each uniform on [0, 1).
 _TOP, _LEFT, _DOWN, _RIGHT, _FLIP = range(5)
 
+# Few operations take these types, and moving samples about depends only on their width.
+_MOVED_AS = {torch.uint16: torch.int16, torch.bool: torch.uint8}
 
-class AugmentClipTransform(Transform):
+
+class AugmentClipTransform(BufferTransform):
     """Crops, shifts and flips decoded frames at random, with one draw for each clip.
 
     A clip is one entry along the first batch dimension: all of its window, its time steps, its
@@ -53,11 +54,7 @@ class AugmentClipTransform(Transform):
         train: bool = True,
         seed: int | None = None,
     ) -> None:
-        in_keys = key_list(in_keys)
-        out_keys = list(in_keys) if out_keys is None else key_list(out_keys)
-        if len(in_keys) != len(out_keys):
-            raise UsageError(f"There are {len(in_keys)} in_keys but {len(out_keys)} out_keys.")
-        super().__init__(in_keys=in_keys, out_keys=out_keys)
+        super().__init__(in_keys, out_keys)
         self.crop = None
         if crop is not None:
             sides = integers(crop, "crop")
@@ -78,10 +75,10 @@ class AugmentClipTransform(Transform):
     def get_extra_state(self) -> dict[str, Any]:
         # A stored format, in checkpoints and in pickles, so it holds plain values.
         place = None if self._generator is None else self._generator.get_state().numpy().data.hex()
-        return {"_format": _FORMAT, "_generator": place}
+        return {"_format": self._newest_format, "_generator": place}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        refuse_newer("transform", state, _FORMAT)
+        refuse_newer("This transform", state["_format"], self._newest_format)
         if state["_generator"] is not None:
             place = torch.frombuffer(bytearray.fromhex(state["_generator"]), dtype=torch.uint8)
             self._generator = torch.Generator().set_state(place)
@@ -93,6 +90,7 @@ class AugmentClipTransform(Transform):
         super().__setstate__(state)
         self.set_extra_state(state)
 
+    @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not is_tensor_collection(tensordict):
             raise TypeError(
@@ -104,14 +102,10 @@ class AugmentClipTransform(Transform):
         pairs = dict(zip(self.in_keys, self.out_keys, strict=True))
         following = {next_key(key): next_key(out_key) for key, out_key in pairs.items()}
         for key, out_key in (following | pairs).items():
-            frames = tensordict.get(key, None)
+            frames = self._entry(tensordict, key, optional=key not in pairs)
             if isinstance(frames, torch.Tensor) or (key in pairs and frames is not None):
                 _check_frames(frames, key, tensordict.ndim)
                 results[out_key] = self._augment(frames, draws, key)
-            elif key in pairs and not self.missing_tolerance:
-                raise KeyError(
-                    f"{key!r} is not in the data, whose keys are {list(tensordict.keys())}."
-                )
         return put(writable(tensordict), results)
 
     def _count_clips(self, data: TensorDictBase) -> int:
@@ -155,28 +149,19 @@ class AugmentClipTransform(Transform):
             return result
         corners = (draws[:, [_TOP, _LEFT]] * (full - size + 1)).astype(int)
         corners += (draws[:, [_DOWN, _RIGHT]] * (2 * self.shift + 1)).astype(int) - self.shift
-        # Few operations take uint16, and moving samples about doesn't depend on their sign.
         source, target = (
-            (t.view(torch.int16) if t.dtype == torch.uint16 else t).reshape(
-                len(draws), -1, *t.shape[-2:]
-            )
-            for t in (frames, result)
+            t.view(_MOVED_AS[t.dtype]) if t.dtype in _MOVED_AS else t for t in (frames, result)
         )
+        source, target = (t.reshape(len(draws), -1, *t.shape[-2:]) for t in (source, target))
         flips = (draws[:, _FLIP] < self.flip).tolist()
         for clip, (top, left) in enumerate(corners.tolist()):
-            _cut(source[clip], target[clip], top, left)
-            if flips[clip]:
-                target[clip] = target[clip].flip(-1)
+            rows, above, below = _overlap(top, source.shape[2], size[0])
+            columns, before, after = _overlap(left, source.shape[3], size[1])
+            cut, margins = source[clip, :, rows, columns], (before, after, above, below)
+            if any(margins):
+                cut = torch.nn.functional.pad(cut, margins, "replicate")
+            target[clip] = cut.flip(-1) if flips[clip] else cut
         return result
-
-    def _call(self, next_tensordict: TensorDictBase) -> NoReturn:
-        raise UsageError(
-            "AugmentClipTransform needs whole clips, and an environment gives one step at a time. "
-            "Append it to the replay buffer, or call it on a rollout."
-        )
-
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> NoReturn:
-        self._call(tensordict_reset)
 
 
 def _check_frames(frames: Any, key: NestedKey, batch_dims: int) -> None:
@@ -193,30 +178,11 @@ def _check_frames(frames: Any, key: NestedKey, batch_dims: int) -> None:
         )
 
 
-def _cut(source: torch.Tensor, target: torch.Tensor, top: int, left: int) -> None:
-    """Fill `target` from `source`, starting at a corner that may lie outside it."""
-    (rows, to_rows), (columns, to_columns) = (
-        _overlap(start, have, want)
-        for start, have, want in zip((top, left), source.shape[1:], target.shape[1:], strict=True)
-    )
-    inside = source[:, rows, columns]
-    band = target[:, to_rows]
-    band[:, :, to_columns] = inside
-    if to_columns.start:
-        band[:, :, : to_columns.start] = inside[:, :, :1]
-    if to_columns.stop < target.shape[2]:
-        band[:, :, to_columns.stop :] = inside[:, :, -1:]
-    if to_rows.start:
-        target[:, : to_rows.start] = band[:, :1]
-    if to_rows.stop < target.shape[1]:
-        target[:, to_rows.stop :] = band[:, -1:]
-
-
-def _overlap(start: int, have: int, want: int) -> tuple[slice, slice]:
-    """Where `want` places from `start` meet `have` places from 0: among the latter, the former."""
+def _overlap(start: int, have: int, want: int) -> tuple[slice, int, int]:
+    """Of `want` places from `start`: those among `have` from 0, and the counts before and after."""
     start = min(max(start, 1 - want), have - 1)  # Any further out, it is all edge just the same.
     first, stop = max(start, 0), min(start + want, have)
-    return slice(first, stop), slice(first - start, stop - start)
+    return slice(first, stop), first - start, start + want - stop
 
 
 def _warn_of_slices(data: TensorDictBase) -> None:

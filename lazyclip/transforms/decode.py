@@ -9,27 +9,13 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torchrl.data import Binary, Bounded, Composite, Unbounded
-from torchrl.envs.transforms import Transform
 
 from lazyclip._decode.reader import Reader
-from lazyclip._reference.rows import Rows
-from lazyclip.errors import UsageError
-from lazyclip.ref import holds_references, output_device
-from lazyclip.transforms import torchrl_refs
-from lazyclip.transforms.entries import (
-    key_list,
-    offsets_per_key,
-    pad_key,
-    put,
-    put_frames,
-    writable,
-)
-from lazyclip.transforms.stored import refuse_newer
-
-_FORMAT = 1
+from lazyclip.transforms.base import DecodingTransform
+from lazyclip.transforms.entries import offsets_per_key, pad_key, put, put_frames, writable
 
 
-class DecodeVideoTransform(Transform):
+class DecodeVideoTransform(DecodingTransform):
     """Replaces references with their frames: on sampling a buffer, or stepping an environment.
 
     All keys are planned together, so a frame that several of them want is decoded once.
@@ -63,84 +49,46 @@ class DecodeVideoTransform(Transform):
     ) -> None:
         if in_keys is None:
             raise TypeError("DecodeVideoTransform needs in_keys: the keys of the references.")
-        in_keys = key_list(in_keys)
-        out_keys = list(in_keys) if out_keys is None else key_list(out_keys)
-        if len(in_keys) != len(out_keys):
-            raise UsageError(f"There are {len(in_keys)} in_keys but {len(out_keys)} out_keys.")
-        super().__init__(in_keys=in_keys, out_keys=out_keys)
-        self.device = device
-        self.dtype = dtype
-        self._offsets = offsets_per_key(offsets, in_keys)
-        self._options: dict[str, Any] = {
-            "size": size,
-            "backend": backend,
-            "num_threads": num_threads,
-            "cache_bytes": cache_bytes,
-        }
+        super().__init__(in_keys, out_keys)
+        self.device, self.dtype = device, dtype
+        self._offsets = offsets_per_key(offsets, self.in_keys)
+        self._options: dict[str, Any] = dict(
+            size=size, backend=backend, num_threads=num_threads, cache_bytes=cache_bytes
+        )
         self._reader = Reader(**self._options)
         # Per out key: the shape and dtype of one decoded frame, once one has been seen.
         self._frame_types: dict[NestedKey, tuple[torch.Size, torch.dtype]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        # A stored format, so it holds plain values and none of the reader's classes.
-        state = super().__getstate__() | {"_format": _FORMAT}
-        del state["_reader"]
-        return state
+        return super().__getstate__() | {"_reader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        refuse_newer("transform", state, _FORMAT)
         super().__setstate__(state)
         self._reader = Reader(**self._options)
 
-    def _rows(self, key: NestedKey, value: Any) -> Rows:
-        if torchrl_refs.is_torchrl_ref(value):
-            value = torchrl_refs.convert(value)
-        if not holds_references(value):
-            raise TypeError(
-                f"DecodeVideoTransform expected a VideoClipRef at {key!r}, got "
-                f"{type(value).__name__}. Check in_keys, and that nothing decoded it before."
-            )
-        return Rows.of(value)
+    def _decode(self, data: TensorDictBase, optional: bool = False) -> dict[NestedKey, Any]:
+        decoded = super()._decode(data, optional)
+        for key in decoded.keys() & self.out_keys:
+            self._frame_types[key] = (decoded[key].shape[data.ndim :], decoded[key].dtype)
+        return decoded
 
-    def _decode(self, data: TensorDictBase, *, skip_missing: bool) -> dict[NestedKey, torch.Tensor]:
-        """The entries to add to `data`."""
-        wanted: dict[torch.device, list[tuple[NestedKey, Rows]]] = {}
-        results = {}
-        for key, out_key, offsets in zip(self.in_keys, self.out_keys, self._offsets, strict=True):
-            value = data.get(key, None)
-            if value is None:
-                if skip_missing:
-                    continue
-                raise KeyError(f"{key!r} is not in the data, whose keys are {list(data.keys())}.")
-            rows = self._rows(key, value)
-            device = output_device(self.device, rows, value)
-            if offsets is not None:
-                rows, is_pad = rows.window(offsets)
-                results[pad_key(out_key)] = torch.from_numpy(is_pad).to(device)
-            wanted.setdefault(device, []).append((out_key, rows))
-        for device, group in wanted.items():
-            batches = self._reader.read([rows.request(self.dtype) for _, rows in group], device)
-            for (out_key, rows), frames in zip(group, batches, strict=True):
-                results[out_key] = frames.view(*rows.shape, *frames.shape[1:])
-                self._frame_types[out_key] = (results[out_key].shape[data.ndim :], frames.dtype)
-        return results
-
+    @torch.compiler.disable
     @dispatch(source="in_keys", dest="out_keys")
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        decoded = self._decode(tensordict, skip_missing=self.missing_tolerance)
-        return put_frames(writable(tensordict), decoded)
+        return put_frames(writable(tensordict), self._decode(tensordict))
 
+    @torch.compiler.disable
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        decoded = self._decode(next_tensordict, skip_missing=self.missing_tolerance)
-        return put(next_tensordict, decoded)
+        return put(next_tensordict, self._decode(next_tensordict))
 
+    @torch.compiler.disable
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
-        return put(tensordict_reset, self._decode(tensordict_reset, skip_missing=True))
+        return put(tensordict_reset, self._decode(tensordict_reset, optional=True))
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         if not self._frame_types and self.parent is not None:
             # Only a reference can say what its frames are like, and only a reset gives one.
-            self._decode(self.parent.reset(), skip_missing=True)
+            self._decode(self.parent.reset(), optional=True)
         batch = observation_spec.shape
         device = observation_spec.device or self.device
         for key, offsets in zip(self.out_keys, self._offsets, strict=True):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, unravel
 from lazyclip._index.index import Ints
 from lazyclip._reference.rows import window_offsets
 from lazyclip.errors import UsageError
+from lazyclip.transforms.torchrl_private import reads_under_way
 
 TRAJECTORY_KEYS = (("collector", "traj_ids"), "traj_ids", "episode")
 
@@ -67,10 +66,6 @@ def put_frames(sample: TensorDictBase, frames: Mapping[NestedKey, torch.Tensor])
 def writable(data: TensorDictBase) -> TensorDictBase:
     """What a transform may set keys in: `data`, or a shallow copy if it comes from a buffer.
 
-    `buffer[:]` hands out a full storage's own tensordict, and a list storage its own rows. A
-    buffer does not tell its transforms that they are in one, but the stack does.
+    `buffer[:]` hands out a full storage's own tensordict, and a list storage its own rows.
     """
-    call: FrameType | None = sys._getframe()
-    while call and not call.f_globals.get("__name__", "").startswith("torchrl.data.replay_buffers"):
-        call = call.f_back
-    return data.clone(recurse=False) if call else data
+    return data.clone(recurse=False) if reads_under_way(on_this_thread=True) else data

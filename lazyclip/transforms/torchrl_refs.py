@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import numpy as np
 from torchrl.data import VideoClipRef as TorchRLRef
 
 from lazyclip._reference import build as _build
 from lazyclip._reference import rows as _rows
 from lazyclip.errors import UsageError
-from lazyclip.ref import VideoClipRef, from_fields
-
-
-def is_torchrl_ref(value: Any) -> bool:
-    return isinstance(value, TorchRLRef)
+from lazyclip.ref import from_fields
 
 
 def _per_row(value: Any, count: int) -> list[Any]:
@@ -31,14 +25,16 @@ def _per_row(value: Any, count: int) -> list[Any]:
     return values * count if len(values) == 1 else values
 
 
-def convert(ref: Any) -> VideoClipRef:
+def convert(ref: Any) -> Any:
+    """One of TorchRL's references as ours. Anything else is returned as it is."""
+    if not isinstance(ref, TorchRLRef):
+        return ref
     frames = _rows.integers(ref.frame_index, "frame_index")
-    count = math.prod(frames.shape)
+    count = frames.size
     if not count:
         return from_fields(_rows.build([], frames, frames))
     streams = zip(_per_row(ref.source, count), _per_row(ref.stream, count), strict=True)
-    places: dict[tuple[Any, Any], int] = {}
-    which = np.array([places.setdefault(pair, len(places)) for pair in streams])
+    places, which = _rows.numbered(list(streams))
     files = [_build.find([path], stream, scan=False)[0] for path, stream in places]
     device, dtype = (_per_row(value, count)[0] for value in (ref.out_device, ref.out_dtype))
     defaults = _build.defaults_of(False, device, dtype)

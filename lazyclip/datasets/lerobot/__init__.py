@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase, unravel_key
 from torchrl.data import ImmutableDatasetWriter, SliceSampler, TensorDictReplayBuffer, TensorStorage
-from torchrl.envs.transforms import Compose, Transform
+from torchrl.envs.transforms import Compose
 
 from lazyclip._io.paths import PathLike
+from lazyclip._reference.rows import window_at
+from lazyclip._runtime.versions import refuse_newer
 from lazyclip.datasets.episodes import (
     Episodes,
     Key,
@@ -23,9 +25,9 @@ from lazyclip.datasets.episodes import (
 from lazyclip.datasets.lerobot.steps import read_steps, task_texts
 from lazyclip.datasets.metadata import LeRobotMetadata, chosen
 from lazyclip.errors import UsageError
+from lazyclip.transforms.base import BufferTransform
 from lazyclip.transforms.decode import DecodeVideoTransform
 from lazyclip.transforms.entries import pad_key, writable
-from lazyclip.transforms.stored import refuse_newer
 
 # Of a pickled buffer, which holds the attributes of its metadata and of the two transforms below.
 _FORMAT = 1
@@ -133,16 +135,9 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         frames = [steps.keys[camera] for camera in steps.cameras]
         frames += [("next", *key) for key in frames if key in following]
         if decode_video and frames:
-            decode = DecodeVideoTransform(
-                in_keys=frames,
-                device=device,
-                dtype=dtype,
-                size=size,
-                num_threads=num_threads,
-                cache_bytes=cache_bytes,
-                backend=backend,
-            )
-            chain.append(decode)
+            options: dict[str, Any] = dict(device=device, dtype=dtype, size=size, backend=backend)
+            options |= dict(num_threads=num_threads, cache_bytes=cache_bytes)
+            chain.append(DecodeVideoTransform(in_keys=frames, **options))
         if slice_len is not None:
             kwargs["sampler"] = _slices(data, steps.keys["episode_index"], slice_len, windows)
         super().__init__(
@@ -160,7 +155,7 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         return super().__getstate__() | {"_format": _FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        refuse_newer("buffer", state, _FORMAT)
+        refuse_newer("This buffer", state["_format"], _FORMAT)
         super().__setstate__(state)
 
 
@@ -194,7 +189,7 @@ def _slices(
     )
 
 
-class _TaskText(Transform):
+class _TaskText(BufferTransform):
     """Looks up the task of each sampled step."""
 
     def __init__(self, metadata: LeRobotMetadata, steps: Episodes) -> None:
@@ -203,6 +198,7 @@ class _TaskText(Transform):
         self._number, self._text = steps.keys["task_index"], steps.keys["task"]
         task_texts(metadata, steps.data.get(self._number).unique().numpy())
 
+    @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         tensordict = writable(tensordict)
         numbers = tensordict.get(self._number)
@@ -214,7 +210,7 @@ class _TaskText(Transform):
         return tensordict.set(self._text, NonTensorStack.from_list(texts.tolist()))
 
 
-class _Neighbours(Transform):
+class _Neighbours(BufferTransform):
     """Adds what other steps of the episode hold: windows, and next observations."""
 
     def __init__(
@@ -229,17 +225,18 @@ class _Neighbours(Transform):
         self._episodes = torch.from_numpy(steps.episodes[order])
         self._bounds = torch.from_numpy(np.stack([stops - steps.lengths, stops - 1])[:, order])
 
+    @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         tensordict = writable(tensordict)
-        episodes = tensordict.get(self._episode).contiguous()
-        first, last = self._bounds[:, torch.searchsorted(self._episodes, episodes)]
-        rows = first + tensordict.get(self._frame)
+        episodes, frames = (tensordict.get(key).numpy() for key in (self._episode, self._frame))
+        first, last = self._bounds.numpy()[:, self._episodes.numpy().searchsorted(episodes)]
+        rows = first + frames
+        following = window_at(rows, [1], first, last + 1)[0][..., 0]
         wanted = [(key, key, rows) for key in self._windows]
-        wanted += [(key, ("next", *key), torch.minimum(rows + 1, last)) for key in self._following]
+        wanted += [(key, ("next", *key), following) for key in self._following]
         for key, out_key, taken in wanted:
             if key in self._windows:
-                asked = taken[..., None] + self._windows[key]
-                taken = asked.clamp(first[..., None], last[..., None])
-                tensordict.set(pad_key(out_key), asked != taken)
-            tensordict.set(out_key, self._columns[key][taken])
+                taken, is_pad = window_at(taken, self._windows[key].numpy(), first, last + 1)
+                tensordict.set(pad_key(out_key), torch.from_numpy(is_pad))
+            tensordict.set(out_key, self._columns[key][torch.as_tensor(taken)])
         return tensordict

@@ -86,9 +86,7 @@ def _references(layout: Layout, table: StepTable, camera: str) -> VideoClipRef:
     if camera in layout.clips:
         clips = layout.clips[camera]
         scale = scale_of(layout.metadata, camera, clips[0].path)
-        places: dict[tuple[Address, int], int] = {}
-        keys = [(clip.address, clip.frames_in_file) for clip in clips]
-        which: Ints = np.array([places.setdefault(key, len(places)) for key in keys])
+        places, which = _rows.numbered([(clip.address, clip.frames_in_file) for clip in clips])
         first: Ints = np.array([clip.first for clip in clips])
         # The count came from a header. With it, the scan can tell if it numbers frames otherwise.
         for address, frames in places:

@@ -1,0 +1,140 @@
+"""What lazyclip assumes of TorchRL's private names, and that one module alone uses them."""
+
+import ast
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import TensorDict, lazy_stack
+from torchrl import data as rl
+from torchrl.data import OfflineToOnlineReplayBuffer as Mixed
+from torchrl.envs import Compose, Transform
+
+import lazyclip
+from lazyclip.transforms import torchrl_private as private
+
+# TorchRL documents these as the methods that a transform overrides.
+HOOKS = {"_call", "_inv_call", "_reset"}
+RANKS = {"alpha": 1, "beta": 1}
+
+
+def rows():
+    return TensorDict({"x": torch.arange(4.0), "episode": torch.zeros(4, dtype=int)}, [4])
+
+
+def filled(kind=rl.TensorDictReplayBuffer, **options):
+    buffer = kind(storage=rl.LazyTensorStorage(4), batch_size=2, **options)
+    buffer.extend(rows())
+    return buffer
+
+
+def test_no_other_module_uses_private_names():
+    class Plain(lazyclip.VideoClipRef.__base__):
+        x: torch.Tensor
+
+    buffer = filled()
+    theirs = [buffer, buffer.storage, buffer.sampler, buffer.writer, Compose(), rows()]
+    theirs += [lazy_stack([rows()]), Plain(x=torch.ones(1))]
+    names = {name for value in theirs for name in (*dir(value), *vars(value))}
+    names = {name for name in names if name[0] == "_" and name[-1] != "_"} - HOOKS
+    assert {"_replay_lock", "_storage", "_container", "_tensordict", "_from_tensordict"} <= names
+
+    for path in set(Path(lazyclip.__file__).parent.rglob("*.py")) - {Path(private.__file__)}:
+        used, own = set(), set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                assigned = isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
+                (own if assigned else used).add(node.attr)
+            elif isinstance(node, ast.FunctionDef):
+                own.add(node.name)
+            elif isinstance(node, ast.Constant):
+                used.add(node.value)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                for name in (f"{getattr(node, 'module', '')}.{a.name}" for a in node.names):
+                    ours = not name.lstrip(".").startswith(("torchrl", "tensordict"))
+                    assert ours or "._" not in name, f"{path} imports {name}"
+        assert not (used - own) & names, path
+
+
+def test_a_save_holds_the_replay_lock_until_it_has_saved_the_transform(tmp_path):
+    free = []
+
+    class Probe(Transform):
+        def get_extra_state(self):
+            lock = private.replay_lock(buffer)
+            other = threading.Thread(target=lambda: free.append(lock.acquire(blocking=False)))
+            other.start()
+            other.join()
+            return 0
+
+    buffer = filled(transform=Probe())
+    buffer.dumps(tmp_path)
+
+    assert free == [False]
+    assert private.replay_lock(buffer.storage) is None
+
+
+def test_allocated_rows_are_the_storages_own():
+    storage = rl.LazyTensorStorage(10)
+    assert private.allocated_rows(storage) is private.allocated_rows(rl.ListStorage(4)) is None
+
+    storage.set(range(4), rows())
+
+    assert private.allocated_rows(storage).shape == (10,)
+    assert private.allocated_rows(storage)["x"].data_ptr() == storage[:]["x"].data_ptr()
+
+
+def test_a_pickled_transform_names_its_compose():
+    compose = Compose(Transform())
+    assert private.pickled_container(compose[0].__getstate__()) is compose
+    assert private.pickled_container(Transform().__getstate__()) is None
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda t: filled(rl.ReplayBuffer, transform=t).sample(),
+        lambda t: filled(transform=t).sample(),
+        lambda t: filled(transform=t, prefetch=1).sample(),
+        lambda t: filled(transform=t)[:],
+        lambda t: filled(transform=t).query(trajectory_key="episode"),
+        lambda t: filled(rl.PrioritizedReplayBuffer, **RANKS, transform=t).sample(),
+        lambda t: filled(rl.TensorDictPrioritizedReplayBuffer, **RANKS, transform=t).sample(),
+        lambda t: rl.ReplayBufferEnsemble(filled(transform=t), filled(transform=t)).sample(2),
+        lambda t: rl.ReplayBufferEnsemble(filled(), filled(), transform=t).sample(2),
+        lambda t: Mixed(filled(), online_capacity=4, transform=t).sample(2),
+    ],
+)
+def test_every_way_to_read_rows_is_on_record_while_it_transforms_them(read):
+    seen = []
+
+    def probe(batch):
+        seen.append(bool(private.reads_under_way(on_this_thread=True)))
+        return batch
+
+    private.watch_reads()
+    read(probe)
+
+    assert seen and all(seen)
+    assert not private.reads_under_way(on_this_thread=True)
+
+
+def test_a_read_is_on_record_for_other_threads_from_before_its_rows_are_drawn():
+    seen = []
+
+    class Storage(rl.LazyTensorStorage):
+        def get(self, index):
+            other = threading.Thread(
+                target=lambda: seen.append(private.reads_under_way(on_this_thread=False))
+            )
+            other.start()
+            other.join()
+            return super().get(index)
+
+    private.watch_reads()
+    buffer = rl.ReplayBuffer(storage=Storage(4))
+    buffer.extend(rows())
+    buffer.sample(2)
+
+    assert threading.get_ident() in [thread for thread, _ in seen[-1]]
