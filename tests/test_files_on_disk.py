@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import random
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +13,10 @@ from numbered import numbers, write_video
 
 import lazyclip
 from lazyclip import VideoChangedError, VideoClipRef, VideoNotFoundError
+from lazyclip._index import cache
 from lazyclip._io import paths
 from lazyclip._reference import record as address
+from lazyclip._runtime import cache_folder
 from lazyclip._runtime.settings import cache_root
 from lazyclip._sources import catalog
 
@@ -205,6 +209,61 @@ def test_a_full_cache_leaves_nothing_half_written(video):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(cache_root().glob("*/*"))
     assert numbers(ref[2].decode()) == 102
+
+
+@pytest.fixture(scope="module")
+def long_video(tmp_path_factory):
+    """Its index is large enough to be mapped."""
+    return write_video(tmp_path_factory.mktemp("long") / "long.mp4", range(1200), size=(32, 32))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
+def test_a_large_index_is_mapped_read_only_and_holds_no_descriptor(long_video):
+    def mappings():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return [line.split()[1] for line in lines if str(cache_root()) in line]
+
+    descriptors = len(os.listdir("/proc/self/fd"))
+    index = catalog.describe(long_video)[1].index
+
+    assert mappings() == ["r--s"]
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert all(a.flags.aligned and not a.flags.writeable for a in index.arrays.values())
+    forget(disk=True)
+    assert index.entry_frames[-1] == 1188
+    del index
+    assert not mappings()
+
+
+def test_a_large_index_is_checked_once_and_again_after_any_change(long_video, scans, monkeypatch):
+    ref, checks, parse = VideoClipRef.from_file(long_video), [], cache.from_bytes
+
+    def watched(data, checked=False):
+        checks.append(not checked)
+        return parse(data, checked=checked)
+
+    monkeypatch.setattr(cache, "from_bytes", watched)
+    for _ in range(2):
+        forget()
+        assert numbers(VideoClipRef.from_file(long_video)[700].decode()) == 700
+    assert checks == [False, False]
+
+    for kept in (1, 0.5):
+        forget()
+        entry = max(cache_root().glob("*/*"), key=lambda path: path.stat().st_size)
+        data, before = entry.read_bytes(), entry.stat()
+        entry.write_bytes((data[:20_000] + data[20_000:][::-1])[: int(kept * len(data))])
+        os.utime(entry, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert numbers(ref[[5, 1100]].decode()) == [5, 1100]
+    assert len(scans) == 3
+
+
+def test_an_index_that_cannot_be_mapped_is_read(long_video, monkeypatch, scans):
+    monkeypatch.setattr(cache_folder, "map_file", lambda *_: None)
+    ref = VideoClipRef.from_file(long_video)
+    forget()
+    assert numbers(ref[1100].decode()) == 1100
+    assert len(scans) == 1
 
 
 def churn(video):

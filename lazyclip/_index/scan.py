@@ -27,6 +27,7 @@ def scan(source: Source, stream: int | None = None) -> Index:
     """Read the whole stream once. Most are not decoded, beyond a first frame."""
     containers.refuse_non_video(source)
     with naming_shortages(source.name):
+        raise_if_short(None, 0, 0)  # PyAV loads a library on opening, and can't say why it failed.
         try:
             with no_fork(), open_container(source) as container:
                 return _scan(source, *streams.choose(source, container, stream))

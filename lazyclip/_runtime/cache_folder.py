@@ -26,11 +26,14 @@ def store(name: str, data: bytes, alias: str | None = None) -> bool:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        for target in [path] if alias is None else [path, cache_root() / alias]:
-            if not _link(path, target, data):
+        draft.write_bytes(data)
+        _publish(draft, path, data)
+        if alias is not None:
+            try:
+                os.link(path, draft)
+            except OSError:
                 draft.write_bytes(data)
-                if not _link(draft, target, data):
-                    draft.replace(target)
+            _publish(draft, cache_root() / alias, data)
     except OSError:
         return False
     finally:
@@ -39,13 +42,15 @@ def store(name: str, data: bytes, alias: str | None = None) -> bool:
     return True
 
 
-def _link(existing: Path, target: Path, data: bytes) -> bool:
+def _publish(draft: Path, target: Path, data: bytes) -> None:
     """Leave an equal file in place: on NFS, replacing it would take it from under its mappings."""
     with suppress(OSError):
         with suppress(FileExistsError):
-            os.link(existing, target)
-        return target.read_bytes() == data
-    return False
+            os.link(draft, target)
+        if target.read_bytes() == data:
+            draft.unlink()
+            return
+    draft.replace(target)
 
 
 def map_file(descriptor: int, size: int) -> memoryview | None:

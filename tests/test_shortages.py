@@ -1,0 +1,82 @@
+"""A shortage of memory or descriptors is never taken for a fact about a file."""
+
+import errno
+import os
+import sys
+
+import av
+import pytest
+from numbered import numbers, run_python, write_video
+
+from lazyclip import VideoAccessError, VideoClipRef
+from lazyclip._index import packets
+from lazyclip._runtime.settings import cache_root
+
+resource = pytest.importorskip("resource")
+
+UNDER_LIMITS = """
+import os, resource, shutil, sys
+from lazyclip import VideoClipRef
+from lazyclip._runtime.settings import cache_root
+
+for path in sys.argv[1:]:
+    for spare in (1, 5, 6, 8, 11, 14, 17, 20, 256):
+        if not (child := os.fork()):
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (spare << 20), -1))
+            try:
+                ref = VideoClipRef.from_file(path)
+                resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+                outcome = len(ref.decode(num_threads=1))
+            except Exception as error:
+                clean = path in str(error) and not cache_root().exists()
+                outcome = type(error).__name__ if clean else repr(error)
+            print(outcome, flush=True)
+            os._exit(0)
+        os.waitpid(child, 0)
+        shutil.rmtree(cache_root(), ignore_errors=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an enforced limit on address space")
+def test_short_of_memory_a_file_is_indexed_right_or_not_at_all(tmp_path):
+    options = {"preset": "ultrafast", "g": "3", "bf": "2"}
+    names = ("a.mp4", "b.avi")
+    paths = [write_video(tmp_path / n, range(6), options=options, size=(480, 640)) for n in names]
+    printed = run_python(UNDER_LIMITS, *paths, LAZYCLIP_CACHE=tmp_path / "cache")
+    assert set(printed.splitlines()) == {"MemoryError", "6"}
+
+
+@pytest.mark.parametrize("spare", range(3))
+def test_short_of_descriptors(tmp_path, spare):
+    path = write_video(tmp_path / "v.ts", range(6))
+    limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        with pytest.raises(OSError, match="Too many open files"):
+            while True:
+                held.append(os.open(os.devnull, os.O_RDONLY))
+        for _ in range(spare):
+            os.close(held.pop())
+        with pytest.raises(VideoAccessError, match=r"v\.ts .*descriptors.*ulimit") as caught:
+            VideoClipRef.from_file(path)
+    finally:
+        for descriptor in held:
+            os.close(descriptor)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    assert caught.value.errno == errno.EMFILE
+    assert not list(cache_root().glob("*/*"))
+    assert numbers(VideoClipRef.from_file(path).decode()) == list(range(6))
+
+
+def test_a_demuxer_that_runs_short_midway_has_not_found_the_end(tmp_path, monkeypatch):
+    def halfway(*args, demux=packets.demux):
+        yield from list(demux(*args))[:15]
+        raise av.error.BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    path = write_video(tmp_path / "v.mkv", range(30))
+    monkeypatch.setattr(packets, "demux", halfway)
+    with pytest.raises(VideoAccessError, match=r"v\.mkv .*out of threads"):
+        VideoClipRef.from_file(path)
+    assert not list(cache_root().glob("*/*"))
