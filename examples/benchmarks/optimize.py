@@ -17,7 +17,7 @@ from workloads import machine
 
 from lazyclip import VideoClipRef
 from lazyclip._sources import catalog
-from lazyclip.cli.reencode import Options, reencode
+from lazyclip.cli.reencode import Recipe, reencode
 
 SIZE = (224, 224)
 SPARSE = Encoding(H264.codec, H264.pix_fmt, H264.options | {"g": "250"})
@@ -52,7 +52,7 @@ def main() -> None:
     print("|---" * 6 + "|")
     per_frame = source.stat().st_size / 4000
     print(f"| 250 (source) | | {per_frame:,.0f} | | {steps:.0f} ms | {slices:.0f} ms |")
-    usual = Options(SIZE)
+    usual = Recipe(SIZE)
     with tempfile.TemporaryDirectory() as folder:
         for interval in (1, 2, 4, 8, 16):
             path = Path(folder, f"{interval}.mp4")

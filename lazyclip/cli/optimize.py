@@ -36,7 +36,7 @@ from lazyclip._runtime.threads import default_threads, run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
-from lazyclip.cli.reencode import Options, reencode
+from lazyclip.cli.reencode import Recipe, reencode
 from lazyclip.cli.units import size_text
 from lazyclip.datasets.lerobot.layout import Layout, read_layout
 from lazyclip.errors import LazyClipError, UsageError
@@ -45,7 +45,7 @@ _SECONDS_TIMED = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    usual = Options()
+    usual = Recipe()
     parser.add_argument("source", metavar="SOURCE", help="a video, a folder or a LeRobot root")
     parser.add_argument("dest", metavar="DEST", help="a folder; for one video, a folder or a file")
     parser.add_argument("--size", type=targets.parse_size, metavar="HxW", help="resize the frames")
@@ -97,7 +97,7 @@ def _copy(path: str, draft: Path) -> None:
         shutil.copyfileobj(original, copy)
 
 
-def _updated_info(layout: Layout, new_root: Path, options: Options) -> dict[str, Any]:
+def _updated_info(layout: Layout, new_root: Path, options: Recipe) -> dict[str, Any]:
     """The dataset's info.json, with each camera described as it is now."""
     info = read_json(layout.metadata.root + targets.INFO)
     for camera, clips in layout.clips.items():
@@ -127,7 +127,7 @@ def _reencode_all(
     videos: dict[str, Video],
     where: dict[str, Path],
     keyframes: dict[str, set[int]],
-    options: Options,
+    options: Recipe,
     journal: Journal,
 ) -> list[tuple[float, bool] | str]:
     """For each video, its mean squared error and whether it was made now; or what went wrong."""
@@ -193,7 +193,7 @@ def _report(before: list[Video], after: list[Video], errors: list[float], size: 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = Options(arguments.size, arguments.keyframe_interval, arguments.crf)
+    options = Recipe(arguments.size, arguments.keyframe_interval, arguments.crf)
     MAX_FRAME_PIXELS.check(math.prod(options.size or ()), "--size")
     source = paths.absolute(arguments.source)
     found = targets.expand([source])

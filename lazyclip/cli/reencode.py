@@ -26,7 +26,7 @@ from lazyclip.errors import DamagedVideoError
 _CONTAINERS = {".mkv": "matroska", ".webm": "webm", ".mov": "mov"}
 
 
-class Options(NamedTuple):
+class Recipe(NamedTuple):
     """The defaults come from examples/benchmarks/optimize.py."""
 
     size: tuple[int, int] | None = None
@@ -51,7 +51,7 @@ def reencode(
     video: Video,
     path: Path,
     suffix: str,
-    options: Options,
+    options: Recipe,
     *,
     keyframes: Collection[int] = (),
     threads: int = 1,
