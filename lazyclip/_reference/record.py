@@ -113,19 +113,8 @@ def unpack(record: bytes) -> tuple[Address, Defaults]:
         path = paths.lengthen(path[: paths.DIGEST_BYTES], path[paths.DIGEST_BYTES :])
     if not path or b"\0" in path:
         raise UsageError("A reference holds no valid path. Build it again from its video.")
-    device_type = _DEVICES[device]
-    return (
-        Address(
-            os.fsdecode(path),
-            None if stream < 0 else stream,
-            fingerprint,
-            digest,
-            kind,
-            tail[:extras],
-        ),
-        Defaults(
-            bool(flags & _AUTO_DECODE),
-            torch.device(device_type + f":{ordinal}" * (ordinal >= 0)) if device_type else None,
-            _DTYPES[dtype],
-        ),
-    )
+    named = _DEVICES[device]
+    where = torch.device(named + f":{ordinal}" * (ordinal >= 0)) if named else None
+    stream = None if stream < 0 else stream
+    address = Address(os.fsdecode(path), stream, fingerprint, digest, kind, tail[:extras])
+    return address, Defaults(bool(flags & _AUTO_DECODE), where, _DTYPES[dtype])

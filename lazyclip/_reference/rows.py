@@ -44,12 +44,8 @@ def build(
     table = np.frombuffer(packed, np.uint8).reshape(-1, records.RECORD_BYTES)
     episode = np.empty((*frames.shape, 2), np.int64)
     episode[..., 0], episode[..., 1] = starts, stops
-    arrays = (
-        table.take(which, axis=0),
-        np.array(frames, np.int64),
-        episode,
-        np.full(frames.shape, GUARD, np.int64),
-    )
+    guard = np.full(frames.shape, GUARD, np.int64)
+    arrays = table.take(which, axis=0), np.array(frames, np.int64), episode, guard
     return {name: torch.from_numpy(array) for name, array in zip(FIELDS, arrays, strict=True)}
 
 
@@ -101,8 +97,8 @@ class Rows(NamedTuple):
     def of(cls, ref: Any) -> Rows:
         record, *numbers = map(ref.get, FIELDS)
         addresses, which, defaults = distinct(record)
-        frames, bounds, guards = (_numpy(tensor).reshape(-1) for tensor in numbers)
-        bounds = bounds.reshape(-1, 2)
+        frames, episodes, guards = (_numpy(tensor).reshape(-1) for tensor in numbers)
+        bounds = episodes.reshape(-1, 2)
         cast = guards != GUARD
         if cast.any():
             largest = max(np.abs(frames[cast]).max(), np.abs(bounds[cast]).max())
@@ -132,17 +128,16 @@ class Rows(NamedTuple):
 
     def by_source(self, among: Ints) -> Iterator[tuple[FrameSource, Ints]]:
         """Open what the rows `among` point at, and yield each with its rows."""
-        groups = list(group_rows(self.which, among))
-        opened = open_all([self.addresses[which] for which, _ in groups])
-        return zip(opened, (rows for _, rows in groups), strict=True)
+        groups = dict(group_rows(self.which, among))
+        return zip(open_all([self.addresses[at] for at in groups]), groups.values(), strict=True)
 
     def settled(self) -> Rows:
         """With negative frames and open ends looked up in the frame source."""
-        unsettled = np.flatnonzero((self.frames < 0) | (self.stops == OPEN_END))
-        if not len(unsettled):
+        unsettled = (self.frames < 0) | (self.stops == OPEN_END)
+        if not unsettled.any():
             return self
         frames, stops = self.frames.copy(), self.stops.copy()
-        for source, rows in self.by_source(unsettled):
+        for source, rows in self.by_source(np.flatnonzero(unsettled)):
             frames[rows] = source.resolve(frames[rows])
             rows = rows[stops[rows] == OPEN_END]
             stops[rows] = source.episode_stops(frames[rows])
@@ -151,9 +146,9 @@ class Rows(NamedTuple):
     def window(self, offsets: Ints) -> tuple[Rows, np.ndarray]:
         """The rows at `offsets` from each row, within its episode, and which are padding."""
         rows = self.settled()
-        outside = np.flatnonzero((rows.frames < rows.starts) | (rows.frames >= rows.stops))
-        if len(outside):
-            row = outside[0]
+        outside = (rows.frames < rows.starts) | (rows.frames >= rows.stops)
+        if outside.any():
+            row = outside.argmax()
             raise UsageError(
                 f"Frame {rows.frames[row]} of {rows.addresses[rows.which[row]].path} lies outside "
                 f"its episode, frames {rows.starts[row]} to {rows.stops[row] - 1}. "
@@ -161,9 +156,7 @@ class Rows(NamedTuple):
             )
         frames, is_pad = window_at(rows.frames, offsets, rows.starts, rows.stops)
         shape = (*rows.shape, len(offsets))
-        which, starts, stops = (
-            np.repeat(values, len(offsets)) for values in (self.which, self.starts, self.stops)
-        )
+        which, starts, stops = np.array([self.which, self.starts, self.stops]).repeat(shape[-1], 1)
         windows = Rows(shape, rows.addresses, which, frames.ravel(), starts, stops, rows.defaults)
         return windows, is_pad.reshape(shape)
 

@@ -25,6 +25,8 @@ from lazyclip.errors import DamagedVideoError
 KEYFRAME, EPISODE_START = 1, 2
 ENTRY = np.dtype([("place", "<u8"), ("size", "<u4"), ("crc", "<u4"), ("check", "<u4")])
 
+# The fields of `Codec` that the JSON holds as they are.
+_PLAIN = ("width", "height", "pixel_format", "color_range")
 _MAGIC = b"lazyclip"
 _HEAD = struct.Struct("<8sIII")
 _WEIGHTS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], np.uint32)
@@ -62,10 +64,7 @@ def pack_header(path: str, codec: Codec, picture: Picture) -> bytes:
     fields = {
         "signature": signature(path).hex(),
         "codec": codec.name,
-        "width": codec.width,
-        "height": codec.height,
-        "pixel_format": codec.pixel_format,
-        "color_range": codec.color_range,
+        **{name: getattr(codec, name) for name in _PLAIN},
         "extradata": codec.extradata.hex(),
         "channels": picture.channels,
         "dtype": picture.dtype,
@@ -105,13 +104,7 @@ def parse(data: bytes, path: str) -> tuple[Codec, Picture, np.ndarray]:
     start = _HEAD.size + length
     entries = np.frombuffer(data, ENTRY, (len(data) - start) // ENTRY.itemsize, start)
     failed = np.flatnonzero(entries["check"] != _checks(entries, 0))
-    codec = Codec(
-        fields["codec"],
-        fields["width"],
-        fields["height"],
-        fields["pixel_format"],
-        bytes.fromhex(fields["extradata"]),
-        color_range=fields["color_range"],
-    )
+    plain = {name: fields[name] for name in _PLAIN}
+    codec = Codec(fields["codec"], extradata=bytes.fromhex(fields["extradata"]), **plain)
     picture = Picture(codec.height, codec.width, fields["channels"], fields["dtype"])
     return codec, picture, entries[: failed[0]] if len(failed) else entries

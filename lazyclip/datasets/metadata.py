@@ -169,9 +169,6 @@ class LeRobotMetadata:
         }
         return [named[place] for place in places]
 
-    def _data_paths(self) -> list[str]:
-        return self._paths("data_path", "data")
-
     def _claims(self, camera: str) -> Claims:
         names = self._paths("video_path", f"videos/{camera}", video_key=camera)
         if not self._packed:
@@ -191,12 +188,9 @@ class LeRobotMetadata:
             rows = self._episode_tables() if self._packed else files.read_json_lines(path, _episode)
             if not rows:
                 raise InvalidVideoError(f"{path} lists no episodes. Restore it, or record some.")
-            table = {}
-            if self._packed:
-                table = {name: np.concatenate([part[name] for part in rows]) for name in rows[0]}
+            table = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
             for name in ("episode_index", "length"):
-                values = table[name].tolist() if self._packed else [row[name] for row in rows]
-                table[name] = np.array([_whole(value) for value in values], np.int64)
+                table[name] = np.array([_whole(value) for value in table[name].tolist()], np.int64)
             numbers, first, counts = np.unique(
                 table["episode_index"], return_index=True, return_counts=True
             )
@@ -272,7 +266,7 @@ def _whole(value: Any) -> int:
 
 
 def _episode(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: _whole(row[name]) for name in ("episode_index", "length")}
+    return {name: [_whole(row[name])] for name in ("episode_index", "length")}
 
 
 def _task(number: Any, text: Any) -> tuple[int, str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import uuid
@@ -67,12 +66,11 @@ def _acting_for(settings: dict[str, str], cores: float) -> Iterator[None]:
 
 class _Decoder:
     def __init__(self, transform: Callable[[Any], Any], settings: dict[str, str], cores: float):
-        self._transform = transform
-        self._context = functools.partial(_acting_for, settings, cores)
+        self._transform, self._settings, self._cores = transform, settings, cores
 
     def decode(self, batch: TensorDictBase) -> tuple[Any, dict[NestedKey, np.ndarray]]:
         """Large tensors go as arrays, which Ray puts in shared memory without pickling them."""
-        with self._context():
+        with _acting_for(self._settings, self._cores):
             batch = self._transform(batch)
         if not isinstance(batch, TensorDict):
             return batch, {}

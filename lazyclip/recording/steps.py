@@ -123,13 +123,14 @@ class Steps:
         kind = Format(key, picture, layout, following is not None)
         return Camera(kind, planes(pixels), None if following is None else planes(following))
 
-    def _flag(self, keys: Sequence[NestedKey]) -> np.ndarray | None:
-        found = [self._data.get(key, None) for key in keys]
-        grids = [self._grid(flag.bool()) for flag in found if isinstance(flag, torch.Tensor)]
-        if not grids:
-            return None
-        # With a flag for each agent, the episode goes on until all of them are done.
-        return np.any([grid.reshape(*self.shape, -1).all(-1) for grid in grids], axis=0)
+    def _flag(self, *choices: Sequence[NestedKey]) -> np.ndarray:
+        """Where any flag is set, among the first of `choices` that the data has flags for."""
+        for keys in choices:
+            found = [self._data.get(key, None) for key in keys]
+            if grids := [self._grid(f.bool()) for f in found if isinstance(f, torch.Tensor)]:
+                # With a flag for each agent, the episode goes on until all of them are done.
+                return np.any([grid.reshape(*self.shape, -1).all(-1) for grid in grids], axis=0)
+        return np.zeros(self.shape, bool)
 
     def _trajectories(self) -> np.ndarray | None:
         for key in TRAJECTORY_KEYS if self._traj_key is None else [self._traj_key]:
@@ -152,12 +153,8 @@ class Steps:
 
     def stretches(self) -> tuple[list[Stretch], bool]:
         """The stretches, and whether pixels alone cut one in the middle of an episode."""
-        nothing = np.zeros(self.shape, bool)
-        ends = self._flag([("next", flag) for flag in _END_FLAGS])
-        ends = self._flag(_END_FLAGS) if ends is None else ends
-        ends = nothing if ends is None else ends
+        ends = self._flag([("next", flag) for flag in _END_FLAGS], _END_FLAGS)
         begins = self._flag(["is_init"])
-        begins = nothing if begins is None else begins
         ids = self._trajectories()
         cuts = ends[:, :-1] | begins[:, 1:]
         if ids is not None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import takewhile
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Self
 
@@ -23,10 +23,11 @@ from lazyclip._index.index import Ints
 from lazyclip._io import paths
 from lazyclip._reference.rows import OPEN_END, Rows
 from lazyclip._runtime.arguments import whole_number
+from lazyclip._runtime.process import warn_once
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources.address import RECORDING, Address
 from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
-from lazyclip.errors import BackendError, LazyClipWarning, UsageError
+from lazyclip.errors import BackendError, UsageError
 from lazyclip.recording import leases
 from lazyclip.recording.session import Session
 from lazyclip.recording.steps import Steps
@@ -112,7 +113,6 @@ class RecordVideoTransform(DecodingTransform):
             self._reader.num_threads,
             reach=max(farthest, _LEAST_REACH) + 1,
         )
-        self._warned: set[str] = set()
         self._session = Session(self._settings, leases.new_run(), self._decodes)
 
     def prune_with(
@@ -177,33 +177,24 @@ class RecordVideoTransform(DecodingTransform):
                 return tensordict
             self._check_order()
             written = self._session.write(steps)
-        if written.jumps:
-            self._warn_of_padding("A step's next frame is not the frame of the step after it")
-        if written.cut_short:
-            self._warn_of_padding("More episodes are in progress than max_streams")
+        if any(offsets is not None for offsets in self._offsets):
+            for cause in written.splits:
+                warn_once(
+                    (self._session.holder.run, cause),
+                    f"{cause}, so an episode in {self._settings.folder} was split. Every frame is "
+                    "stored, but offsets= pads at the split as it does at a reset.",
+                )
         stored = tensordict.exclude(*map(next_key, keys)).clone(recurse=False)
         return put(stored, {key: from_fields(f) for key, f in written.references.items()})
 
     def _check_order(self) -> None:
         for container in self._session.containers:
-            for transform in container.transforms:
-                if transform is self:
-                    break
-                if isinstance(transform, MultiStepTransform):
-                    raise UsageError(
-                        "MultiStepTransform would see the rows after their next frames have been "
-                        "recorded, and could not shift them. Put it after RecordVideoTransform."
-                    )
-
-    def _warn_of_padding(self, cause: str) -> None:
-        if cause not in self._warned and any(offsets is not None for offsets in self._offsets):
-            self._warned.add(cause)
-            warnings.warn(
-                f"{cause}, so an episode in {self._settings.folder} was split. Every frame is "
-                "stored, but offsets= pads at the split as it does at a reset.",
-                LazyClipWarning,
-                stacklevel=2,
-            )
+            before = takewhile(lambda transform: transform is not self, container.transforms)
+            if any(isinstance(transform, MultiStepTransform) for transform in before):
+                raise UsageError(
+                    "MultiStepTransform would see the rows after their next frames have been "
+                    "recorded, and could not shift them. Put it after RecordVideoTransform."
+                )
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

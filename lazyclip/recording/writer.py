@@ -47,8 +47,7 @@ class Options:
 
 class Written(NamedTuple):
     references: dict[NestedKey, dict[str, torch.Tensor]]
-    jumps: bool  # Steps of one trajectory did not follow one another.
-    cut_short: bool  # There were more episodes in progress than streams.
+    splits: list[str]  # The causes, if episodes in progress were split.
 
 
 class Writer:
@@ -87,7 +86,9 @@ class Writer:
             except OSError as error:
                 raise self._explain(error) from error
             self._formats = formats
-        return Written(_references(steps, plan, tracks), jumps, plan.cut_short)
+        splits = ["A step's next frame is not the frame of the step after it"] * jumps
+        splits += ["More episodes are in progress than max_streams"] * plan.cut_short
+        return Written(_references(steps, plan, tracks), splits)
 
     def _new_tracks(self, formats: list[Format]) -> list[TrackWriter]:
         options, holder, made = self.options, self.holder, []
@@ -105,7 +106,7 @@ class Writer:
         self._unstored[threading.current_thread()] = {
             writer.track.id: self._first_needed(writer) for writer in work
         }
-        self._hold()
+        self._renew_lease()
         big = sum(camera.frames.size for camera in steps.cameras) >= _WORTH_THREADS
         try:
             _stage(work, self.options.num_threads if big else 1)
@@ -131,7 +132,7 @@ class Writer:
     def _first_needed(self, writer: TrackWriter) -> int:
         return max(writer.length - 1 - self.options.reach, 0) // self.options.segment_frames
 
-    def _hold(self) -> None:
+    def _renew_lease(self) -> None:
         """Keep pruning away from open segments, and from rows on their way to the storage."""
         writers = itertools.chain.from_iterable(self._tracks.values())
         held = {writer.track.id: self._first_needed(writer) for writer in writers}
@@ -152,15 +153,15 @@ class Writer:
 
     @contextlib.contextmanager
     def rows_under_way(self, segments: Collection[Segment]) -> Iterator[None]:
-        """Hold what rows recorded earlier need, until the calling thread has stored them.
+        """Lease what rows recorded earlier need, until the calling thread has stored them.
 
-        The thread may prune or write inside the block, which otherwise ends its hold.
+        The thread may prune or write inside the block, which otherwise ends that lease.
         """
         thread, firsts = threading.current_thread(), dict(sorted(segments, reverse=True))
         with self._lock, contextlib.suppress(OSError):
             self._unstored.pop(thread, None)
             self._arriving[thread] = firsts
-            self._hold()
+            self._renew_lease()
         try:
             yield
         finally:
@@ -172,7 +173,7 @@ class Writer:
         """Note that the calling thread has no rows on their way to the storage."""
         with self._lock, contextlib.suppress(OSError):
             self._unstored.pop(threading.current_thread(), None)
-            self._hold()
+            self._renew_lease()
 
     def close_unused(self, live_tracks: Collection[str]) -> bool:
         """Close the streams that no row points into, and say whether there were any."""
@@ -182,7 +183,7 @@ class Writer:
             for stream in idle:
                 self._close(stream)
             with contextlib.suppress(OSError):
-                self._hold()
+                self._renew_lease()
         return bool(idle)
 
     def _close(self, stream: int) -> None:

@@ -42,6 +42,8 @@ class Frames(ABC):
     length: int
     size: tuple[int, int]
     fps: float | None = None
+    # The frames that decode without those before them, where that is known.
+    _cheap_starts: Ints = np.empty(0, np.int64)
 
     @abstractmethod
     def _planar(self, indices: Ints, reader: Reader) -> Pixels:
@@ -55,10 +57,6 @@ class Frames(ABC):
 
     def seconds(self, indices: Ints) -> NDArray[np.float64] | None:
         return None
-
-    def _cheap_start(self, frame: int) -> int:
-        """The last frame, up to `frame`, that decodes without those before it."""
-        return frame
 
     def frame_bytes(self, reader: Reader) -> int:
         height, width = reader.size or self.size
@@ -79,8 +77,9 @@ class Frames(ABC):
         start = 0
         while start < self.length:
             stop = min(start + most, self.length)
-            if stop < self.length and (cheap := self._cheap_start(stop)) > start:
-                stop = cheap
+            cheap = self._cheap_starts[: self._cheap_starts.searchsorted(stop, "right")]
+            if stop < self.length and len(cheap) and cheap[-1] > start:
+                stop = int(cheap[-1])
             chunk = self._planar(np.arange(start, stop), reader)
             for at in range(0, len(chunk), batch_size):
                 yield chunk[at : at + batch_size].copy()
@@ -88,20 +87,25 @@ class Frames(ABC):
             start = stop
 
 
-class _Decoded(Frames):
-    """Frames that the reader decodes."""
+class _Stream(Frames):
+    """Frames that the reader decodes from one video."""
 
-    def __init__(self, first: Video) -> None:
-        picture = first.index.picture
+    def __init__(self, video: Video) -> None:
+        picture = video.index.picture
         if picture.channels != 3:
             raise UsageError(
-                f"{first.name} holds depth, or another single channel of over 8 bits, which RGB "
+                f"{video.name} holds depth, or another single channel of over 8 bits, which RGB "
                 "would round off. Read it with VideoClipRef.from_file(path)[indices].decode()."
             )
-        self.name, self.size = first.name, (picture.height, picture.width)
+        self.name, self.size = video.name, (picture.height, picture.width)
+        self._video, self.length, self.fps = video, video.length(), video.index.fps or None
+        self._cheap_starts = video.index.entry_frames
 
-    @abstractmethod
-    def _request(self, indices: Ints) -> Request: ...
+    def _request(self, indices: Ints) -> Request:
+        return Request([self._video], np.zeros_like(indices), indices)
+
+    def seconds(self, indices: Ints) -> NDArray[np.float64]:
+        return self._video.seconds(indices)
 
     def backend(self, reader: Reader) -> str:
         return "pyav" if reader.backend == "auto" else reader.backend
@@ -125,23 +129,9 @@ class _Decoded(Frames):
         return packed
 
 
-class _Stream(_Decoded):
-    def __init__(self, video: Video) -> None:
-        super().__init__(video)
-        self._video, self.length, self.fps = video, video.length(), video.index.fps or None
+class _Referenced(_Stream):
+    """The frames of a reference, which may lie in several videos."""
 
-    def _request(self, indices: Ints) -> Request:
-        return Request([self._video], np.zeros_like(indices), indices)
-
-    def seconds(self, indices: Ints) -> NDArray[np.float64]:
-        return self._video.seconds(indices)
-
-    def _cheap_start(self, frame: int) -> int:
-        entries = self._video.index.entry_frames
-        return int(entries[entries.searchsorted(frame, "right") - 1])
-
-
-class _Referenced(_Decoded):
     def __init__(self, ref: VideoClipRef) -> None:
         if ref.ndim != 1 or not len(ref):
             raise UsageError(
@@ -153,6 +143,7 @@ class _Referenced(_Decoded):
         first, _ = next(iter(source.split(source.resolve(rows.frames[:1]))))
         super().__init__(first)
         self.length, self._seconds = len(ref), ref.timestamps.numpy()
+        self.fps, self._cheap_starts = None, self._cheap_starts[:0]
         span = float(self._seconds[-1] - self._seconds[0])
         if len(rows.addresses) == 1 and span > 0 and (np.diff(self._seconds) >= 0).all():
             self.fps = (self.length - 1) / span

@@ -13,11 +13,6 @@ _RENAMED = {"episode_index": "episode", "frame_index": "frame", "task": "languag
 _CAMERAS = "observation.images."
 
 
-def as_tuple(key: NestedKey) -> Key:
-    key = unravel_key(key)
-    return (key,) if isinstance(key, str) else key
-
-
 def _default(name: str) -> Key:
     if name.startswith(_CAMERAS):
         return ("observation", "image", name.removeprefix(_CAMERAS))
@@ -29,7 +24,8 @@ def keys_for(names: Sequence[str], key_map: Mapping[str, NestedKey]) -> dict[str
 
     A tensor can't hold other keys, so beside `action`, `action.gripper` keeps its dot.
     """
-    keys = {name: as_tuple(key_map[name]) if name in key_map else _default(name) for name in names}
+    given = {name: unravel_key(key_map.get(name, _default(name))) for name in names}
+    keys = {name: (key,) if isinstance(key, str) else key for name, key in given.items()}
     leaves = set(keys.values())
     for name, key in keys.items():
         depth = next((n for n in range(1, len(key)) if key[:n] in leaves), None)

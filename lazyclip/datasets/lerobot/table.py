@@ -55,7 +55,7 @@ class StepTable:
 
     def _read_all(self) -> None:
         layout, metadata = self._layout, self._layout.metadata
-        everywhere = metadata._data_paths()
+        everywhere = metadata._paths("data_path", "data")
         named = [everywhere[at] for at in positions_of(layout.episodes, self._listed).tolist()]
         self._owners = {} if metadata._packed else dict(zip(named, layout.episodes, strict=True))
         absent = self._read_files(named)
