@@ -39,7 +39,7 @@ class Placement(NamedTuple):
         return self.episode_start + shift, self.first + shift, stop + shift
 
 
-class Plan(NamedTuple):
+class StreamPlan(NamedTuple):
     placements: list[Placement]
     streams: dict[int, Stream]  # Least recently used first.
     cut_short: bool  # An episode in progress lost its stream.
@@ -80,7 +80,7 @@ def plan(
     stretches: list[Stretch],
     unused: Iterator[int],
     most: int,
-) -> Plan:
+) -> StreamPlan:
     """Place `stretches` after what `streams` hold. New streams take their numbers from `unused`."""
     streams, placements, cut_short = dict(streams), [], False
     rows = steps.shape[0]
@@ -116,4 +116,4 @@ def plan(
         count = stream.steps + stretch.stop - stretch.start
         streams[number] = Stream(stretch.row, stretch.trajectory, awaits, episode, start, count)
         placements.append(Placement(stretch, number, episode, start, stream.steps))
-    return Plan(placements, streams, cut_short)
+    return StreamPlan(placements, streams, cut_short)

@@ -101,7 +101,7 @@ class Writer:
             made.append(TrackWriter(track, picture, options.coding))
         return made
 
-    def _store(self, steps: Steps, plan: streams.Plan, tracks: Tracks) -> None:
+    def _store(self, steps: Steps, plan: streams.StreamPlan, tracks: Tracks) -> None:
         work = _frames_per_track(steps, plan, tracks)
         self._unstored[threading.current_thread()] = {
             writer.track.id: self._first_needed(writer) for writer in work
@@ -220,7 +220,7 @@ def _stage(work: Work, threads: int | None) -> None:
             lock.acquire()
 
 
-def _frames_per_track(steps: Steps, plan: streams.Plan, tracks: Tracks) -> Work:
+def _frames_per_track(steps: Steps, plan: streams.StreamPlan, tracks: Tracks) -> Work:
     work: Work = {}
     for placement in plan.placements:
         row, start, stop, *_ = placement.stretch
@@ -238,7 +238,7 @@ def _frames_per_track(steps: Steps, plan: streams.Plan, tracks: Tracks) -> Work:
 
 
 def _references(
-    steps: Steps, plan: streams.Plan, tracks: Tracks
+    steps: Steps, plan: streams.StreamPlan, tracks: Tracks
 ) -> dict[NestedKey, dict[str, torch.Tensor]]:
     places = {stream: place for place, stream in enumerate(tracks)}
     found = {}
