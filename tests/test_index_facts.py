@@ -70,7 +70,7 @@ def test_a_palette_that_changes_midway(tmp_path, side_data, monkeypatch):
     expected = np.stack([palette[at, 1:] for at, palette in zip(codes, palettes, strict=True)])
 
     ref = VideoClipRef.from_file(tmp_path / "v.avi")
-    monkeypatch.setattr(compat, "HAS_SIDE_DATA", hasattr(av.Packet, "set_sidedata"))
+    monkeypatch.setattr(compat, "HAS_SIDE_DATA", compat.VERSION >= (16, 1))
 
     frames = torch.stack([frame.decode() for frame in ref])
     assert np.array_equal(frames.permute(0, 2, 3, 1), expected)

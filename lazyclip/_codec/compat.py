@@ -10,7 +10,7 @@ from av.video.reformatter import VideoReformatter
 from lazyclip._codec.base import UnknownColours
 
 VERSION = tuple(int(part) for part in av.__version__.split(".")[:2])
-HAS_SIDE_DATA = VERSION >= (16, 0)
+HAS_SIDE_DATA = VERSION >= (16, 1)  # 16.0 has the class, but no way to its bytes.
 # For `av.open`. From 19 on, a tag that is not UTF-8 is no error.
 IGNORE_BAD_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if VERSION < (19, 0) else {}
 
@@ -55,7 +55,7 @@ def reorder_depth(context: av.VideoCodecContext) -> int:
 
 
 def side_data(packet: av.Packet, names: tuple[Any, ...]) -> dict[str, bytes]:
-    """What a demuxed packet carries under these names. Before 16, only its palette is known."""
+    """What a demuxed packet carries under these names. Before 16.1, only its palette is known."""
     if HAS_SIDE_DATA:
         return {
             name: bytes(packet.get_sidedata(name)) for name in names if packet.has_sidedata(name)

@@ -45,7 +45,7 @@ def open_context(codec: Codec) -> av.VideoCodecContext:
 
 
 def to_av_packet(packet: Packet) -> av.Packet:
-    """Under PyAV 15 it has no side data. `PyAVDecoder.feed` makes up for that."""
+    """Before PyAV 16.1 it has no side data. `PyAVDecoder.feed` makes up for that."""
     data, rank, key, preamble = packet
     if preamble is None:
         made = av.Packet(data)  # type: ignore[arg-type]

@@ -52,7 +52,7 @@ def _scan(source: Source, stream: VideoStream, codec: Codec) -> Index:
     ):
         raise BackendError(
             f"{source.name} changes its codec's parameters midway, which PyAV {av.__version__} "
-            "does not report. Index it once under PyAV 16 or later, or re-encode it."
+            "does not report. Index it once under PyAV 16.1 or later, or re-encode it."
         )
     inspector = inspector_for(codec, stream.codec_context.codec.intra_only)
     table = read_table(source, stream, inspector, track.packets)
