@@ -5,6 +5,7 @@ import re
 import threading
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
@@ -144,3 +145,19 @@ def test_a_read_is_on_record_for_other_threads_from_before_its_rows_are_drawn():
     buffer.sample(2)
 
     assert threading.get_ident() in [thread for thread, _ in seen[-1]]
+
+
+def test_a_class_that_is_sent_by_value_as_ray_sends_actors_is_still_watched():
+    private.watch_reads()
+    actor = type("Actor", (rl.ReplayBuffer,), {"_sample": rl.ReplayBuffer._sample})
+    actor = cloudpickle.loads(cloudpickle.dumps(actor))
+    before, seen = actor._sample, []
+    private.watch_reads()
+
+    def probe(batch):
+        seen.append(len(private.reads_under_way(on_this_thread=True)))
+        return batch
+
+    filled(actor, transform=probe).sample()
+
+    assert seen == [1] and actor._sample is before

@@ -39,7 +39,6 @@ def reads_under_way(*, on_this_thread: bool) -> set[Read]:
     return {read for read in _reads().copy() if (read[0] == me) == on_this_thread}
 
 
-@functools.cache
 def watch_reads() -> None:
     """Wrap the methods that draw rows and transform them, so that each call is on record.
 
@@ -49,21 +48,28 @@ def watch_reads() -> None:
     methods = [(rl.OfflineToOnlineReplayBuffer, "sample"), (rl.StorageEnsemble, "get")]
     buffers = [rl.ReplayBuffer]
     for buffer in buffers:
-        buffers += [kind for kind in buffer.__subclasses__() if kind not in buffers]
+        buffers += buffer.__subclasses__()  # Ray's actors too, which have copies of the methods.
         methods += [(buffer, name) for name in ("_sample", "__getitem__", "query")]
     for owner, name in methods:
-        if name in vars(owner) and owner.__module__.startswith("torchrl."):
+        if name in vars(owner) and not hasattr(vars(owner)[name], "watched_by_lazyclip"):
             setattr(owner, name, _watched(vars(owner)[name]))
 
 
-def _watched(method: Callable[..., Any]) -> Any:
+def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
+    # Ray pickles this closure by value, so it must reach the process's state only through a name.
     @functools.wraps(method)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        reads, read = _reads(), (threading.get_ident(), object())
-        try:
-            reads.add(read)
-            return method(*args, **kwargs)
-        finally:
-            reads.discard(read)
+        return _read(method, args, kwargs)
 
-    return torch.compiler.disable(watched, recursive=False)
+    vars(watched)["watched_by_lazyclip"] = True
+    return watched
+
+
+@torch.compiler.disable(recursive=False)
+def _read(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    reads, read = _reads(), (threading.get_ident(), object())
+    try:
+        reads.add(read)
+        return method(*args, **kwargs)
+    finally:
+        reads.discard(read)
