@@ -104,6 +104,28 @@ def test_frames_after_a_hole_keep_their_numbers(tmp_path, suffix, b_frames, lost
     assert {*range(12), *range(48, 72)} <= set(readable)
 
 
+@pytest.mark.parametrize("packet", [0, 13])
+@pytest.mark.parametrize(
+    ("codec", "options"),
+    [
+        ("libx264", X264 | {"x264-params": "interlaced=1"}),
+        ("mpeg2video", {"g": "16", "bf": "3", "sc_threshold": "1000000000"}),
+        ("mpeg4", {"g": "13", "qmax": "3", "sc_threshold": "1000000000"}),
+    ],
+)
+def test_the_decoding_scan_keeps_numbers_for_what_an_error_costs(tmp_path, codec, options, packet):
+    path = write_video(tmp_path / "v.mkv", range(60), codec=codec, options=options, size=(64, 64))
+    index, data = catalog.describe(path)[1].index, path.read_bytes()
+    for sixth in range(1, 5):
+        start = index.offsets[packet] + index.sizes[packet] * sixth // 6
+        path.write_bytes(data[:start] + bytes(40) + data[start + 40 :])
+
+        ref = VideoClipRef.from_file(path)
+
+        assert len(ref) == 60
+        assert numbers(ref[36:].decode()) == list(range(36, 60))
+
+
 def test_after_a_hole_at_an_unsteady_rate_no_frame_is_guessed(tmp_path):
     times = [frame + frame // 5 for frame in range(60)]
     muxing = {"cluster_time_limit": "300"}

@@ -14,7 +14,9 @@ from av.video.reformatter import VideoReformatter
 from lazyclip._codec import compat
 from lazyclip._codec.base import Codec, CodecError
 from lazyclip._codec.pyav import PyAVDecoder
+from lazyclip._index.bitstream import IRREGULAR
 from lazyclip._index.index import (
+    DAMAGED,
     DISPOSABLE,
     KEY,
     LEADING,
@@ -77,8 +79,9 @@ def ends_midway(codec: Codec, packets: list[Numbered]) -> bool:
 
 
 def by_decoding(
-    codec: Codec, table: PacketTable, replay: Callable[[], Iterator[Numbered]]
+    codec: Codec, table: PacketTable, replay: Callable[[], Iterator[Numbered]], complete: bool
 ) -> Order:
+    """Unless the table is `complete`, `losses` counts the missing frames, by their times."""
     flags = table.flags & ~(SILENT | DISPOSABLE)
     flags[0] |= KEY
     checksums: dict[int, int] = {}  # By packet, in the order that frames come out.
@@ -98,13 +101,23 @@ def by_decoding(
         if len(checksums) < len(
             table
         ):  # H.264 drops a picture when it learns of deeper reordering.
-            return by_decoding(codec, table, replay)
+            return by_decoding(codec, table, replay, complete)
     # Pictures that refer to a time before the stream starts are not damage.
     first_shown = next(iter(checksums))
     early = (table.pts != NO_TIME) & (table.pts < table.pts[0]) & (np.cumsum(flags & KEY) == 1)
     orphans = {n for n in np.flatnonzero(early).tolist() if n not in checksums}
     never_feed = list(orphans.intersection(failed))
+    # Nor are those before the first that decodes, unless the container starts at a keyframe.
+    framed = table.contiguous and table.pts[0] != NO_TIME and table.flags[0] & KEY
+    if framed and (flags[0] & DAMAGED or (0 in failed and not flags[0] & IRREGULAR)):
+        first_shown, failed = 0, [0, *failed]
     failed = [n for n in failed if n not in orphans and (n >= first_shown or n in checksums)]
+    # An error also costs the pictures that the decoder held back, and those up to the next
+    # keyframe. If packets give no frame there and nowhere else, that is why.
+    group = np.cumsum(flags & KEY)
+    silent = [n for n in range(first_shown, len(table)) if n not in checksums and n not in orphans]
+    if complete and np.isin(group[silent], [group[failed] - 1, group[failed]]).all():
+        failed += [n for n in silent if not table.flags[n] & SILENT]
     output = list(checksums)
     for lost in sorted(set(failed) - set(checksums)):
         # It keeps a place, so that the frames after it keep their numbers.

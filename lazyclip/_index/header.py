@@ -90,6 +90,7 @@ def _index(source: Source, stream: VideoStream, codec: Codec) -> Index:
     if (
         table is None
         or table.truncated
+        or not table.flags[0] & KEY  # Only a digest can tell how a stored reference counted.
         or inspector_for(codec, stream.codec_context.codec.intra_only) is None
         or codec.name == "vp8"
         # A hidden VP9 frame with a sample of its own would take no time.
@@ -100,7 +101,6 @@ def _index(source: Source, stream: VideoStream, codec: Codec) -> Index:
     source.keep(int(table.offsets[0]), int(table.sizes[0]))
     data = source.read(int(table.offsets[0]), int(table.sizes[0]))
     first = Numbered(memoryview(data + bytes(64))[: len(data)], 0, KEY, None)
-    table.flags[0] |= KEY  # Listed or not, its bytes decide that below.
     if inspection.has_parameter_sets(codec, data):
         table.flags[table.flags & KEY != 0] |= inspection.REPEATS_SETS
     found, ruled_out = order.from_timestamps(table, may_reorder), RECOVERY

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from lazyclip.errors import LazyClipError
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
 _MOST_PLAIN_BOXES = 32  # At the top level, where each may cost a request.
-_LARGEST_MOVIE_BYTES = 512 << 20
+_LARGEST_MOVIE_BYTES, _LARGEST_SAMPLE_BYTES = 512 << 20, 1 << 30
 
 
 class NeedsFullScan(Exception):
@@ -60,11 +60,10 @@ def movie_span(source: Source) -> tuple[int, int] | None:
     return None
 
 
-def is_cut(source: Source) -> bool:
-    size = source.stamp().size
+def is_cut(top_level: Iterable[tuple[bytes, int, int]], size: int) -> bool:
     # A fragment's header must be followed by its data.
     stops = {b"mdat": size, b"moof": size - 8}
-    return any(stop > stops.get(kind, stop) for kind, _, stop in boxes(source))
+    return any(stop > stops.get(kind, stop) for kind, _, stop in top_level)
 
 
 def _children(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
@@ -110,11 +109,9 @@ def track(source: Source, track_id: int | None = None) -> Track:
         )
         tables = _inside(box, b"mdia", b"minf", b"stbl")
         timescale = _after_dates(_inside(box, b"mdia")[b"mdhd"])
-        found = Track(timescale, int.from_bytes(tables[b"stsd"][4:8]))
-        found = found._replace(samples=int.from_bytes(tables[b"stsz"][8:12]))
+        descriptions, samples = tables[b"stsd"][4:8], tables[b"stsz"][8:12]
+        found = Track(timescale, int.from_bytes(descriptions), int.from_bytes(samples))
         if b"mvex" in _inside(movie) or found.descriptions != 1 or not timescale:
-            return found
-        if any(islice(boxes(source), _MOST_PLAIN_BOXES, None)):
             return found
         return found._replace(packets=_packets(source, tables, _edit(movie, box, timescale)))
     except LazyClipError:
@@ -142,7 +139,8 @@ def _packets(
 ) -> PacketTable:
     """Every whole sample, even far from the edit: keyframes may not be where the table says."""
     one_size, count = struct.unpack_from(">II", tables[b"stsz"], 4)
-    if not 0 < count <= MAX_FRAMES.value:
+    top_level, size = list(islice(boxes(source), _MOST_PLAIN_BOXES)), source.stamp().size
+    if not 0 < count <= MAX_FRAMES.value or len(top_level) == _MOST_PLAIN_BOXES:
         raise NeedsFullScan
     repeats, values = _columns(tables[b"stts"], ">i4", 2)
     durations = _spread(values, repeats, count)
@@ -162,11 +160,11 @@ def _packets(
 
     flags = HIDDEN * ((pts < edit[0]) | (pts >= edit[1]))
     flags[_columns(tables[b"stss"], ">u4")[0] - 1 if b"stss" in tables else slice(None)] |= KEY
-    cut = np.logical_or.accumulate((offsets < 0) | (offsets > source.stamp().size - sizes))
+    cut = np.logical_or.accumulate((offsets < 0) | (offsets > size - sizes))
     kept = ~cut & (sizes > 0)
-    if (durations[:-1] <= 0).any() or not kept.any():
+    if (durations[:-1] <= 0).any() or not kept.any() or sizes[kept].max() > _LARGEST_SAMPLE_BYTES:
         raise NeedsFullScan
-    truncated = bool(cut[-1]) or is_cut(source)
+    truncated = bool(cut[-1]) or is_cut(top_level, size)
     return PacketTable(
         offsets[kept], sizes[kept], flags[kept], pts[kept], dts[kept], truncated=truncated
     )

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, BinaryIO, NamedTuple
 
 import av
@@ -18,7 +18,7 @@ from lazyclip._codec import compat
 from lazyclip._codec.base import CodecError, Preamble
 from lazyclip._codec.demux import open_container
 from lazyclip._codec.shortage import raise_if_short
-from lazyclip._index.bitstream import IRREGULAR, Inspector
+from lazyclip._index.bitstream import H264, IRREGULAR, Inspector
 from lazyclip._index.index import DAMAGED, KEY, Ints
 from lazyclip._io.source import Source, is_shortage
 from lazyclip._runtime.settings import MAX_FRAMES
@@ -83,11 +83,9 @@ def _demuxed(source: Source, stream: VideoStream) -> _Claims:
         yield bytes(packet), packet.pos, flags, packet.pts, packet.dts, side
 
 
-def _listed(file: BinaryIO, table: PacketTable) -> _Claims:
-    columns = (table.offsets, table.sizes, table.flags, table.pts, table.dts)
-    for offset, size, flags, pts, dts in zip(*(column.data for column in columns), strict=True):
-        file.seek(offset)
-        yield file.read(size), offset, flags, pts, dts, {}
+def _listed(source: Source, table: PacketTable) -> _Claims:
+    columns = (column.data for column in (table.offsets, table.flags, table.pts, table.dts))
+    return zip(_payloads(source, 0, table, 0), *columns, repeat({}))
 
 
 def _locate(file: BinaryIO, position: int | None, data: bytes) -> int:
@@ -112,7 +110,7 @@ def read_table(
     preamble = state = Preamble()
     preambles, most = {}, MAX_FRAMES.value
     with source.open() as file:
-        claims = _demuxed(source, stream) if listed is None else _listed(file, listed)
+        claims = _demuxed(source, stream) if listed is None else _listed(source, listed)
         try:
             for number, (data, position, flags, pts, dts, side) in enumerate(claims):
                 if number >= most:
@@ -124,7 +122,8 @@ def read_table(
                     headers, claimed = inspector.headers, flags & KEY
                     flags = flags & ~KEY | inspector.flags(data, bool(claimed))
                     if claimed and not number and not flags & KEY:
-                        flags |= KEY | IRREGULAR  # It may be damaged, and must keep its number.
+                        # It may be damaged, and must keep its number. H.264 may do without it.
+                        flags |= KEY | IRREGULAR * isinstance(inspector, H264)
                     if not rows and not flags & KEY:
                         skipped += 1
                         continue
@@ -145,14 +144,13 @@ def read_table(
             if isinstance(error, OSError):
                 source.read(rows[-6], rows[-5] + (8 << 20))  # Raises if the disk is to blame.
             truncated = True
-    columns = np.array(rows, np.int64).reshape(-1, 6).T.copy()
-    table = PacketTable(*columns)
+    table = PacketTable(*np.array(rows, np.int64).reshape(-1, 6).T.copy())
     table.preambles, table.contiguous = preambles, contiguous
     table.truncated, table.skipped = truncated, skipped
-    scattered = stream.container.format.name == "mpegts"
+    transport = stream.container.format.name == "mpegts"
     for suspect in np.flatnonzero(table.flags & _SUSPECT):
         # Joining transport streams upsets a counter, and the blame falls just before the keyframe.
-        if not (scattered and (table.flags[suspect + 1 : suspect + 3] & KEY).any()):
+        if not (transport and (table.flags[suspect + 1 : suspect + 3] & KEY).any()):
             table.flags[suspect : suspect + (1 if contiguous else 2)] |= DAMAGED
     return table
 
@@ -179,9 +177,9 @@ def replay(source: Source, stream: int, table: PacketTable, first: int = 0) -> I
 def _payloads(source: Source, stream: int, table: PacketTable, first: int) -> Iterator[bytes]:
     if table.contiguous:
         with source.open() as file:
-            for number in range(first, len(table)):
-                file.seek(int(table.offsets[number]))
-                yield file.read(int(table.sizes[number]))
+            for offset, size in zip(table.offsets[first:], table.sizes[first:], strict=True):
+                file.seek(offset)
+                yield file.read(size)
     else:
         with open_container(source) as container:
             yield from map(bytes, islice(demux(container, stream), table.skipped + first, None))

@@ -9,7 +9,7 @@ import numpy as np
 from av.video.stream import VideoStream
 
 from lazyclip._codec import compat
-from lazyclip._codec.base import Codec, CodecError
+from lazyclip._codec.base import Codec, CodecError, UnknownColours
 from lazyclip._codec.demux import open_container
 from lazyclip._codec.shortage import raise_if_short
 from lazyclip._index import containers, decoding_scan, losses, mp4, order, streams
@@ -38,7 +38,7 @@ def scan(source: Source, stream: int | None = None) -> Index:
             else:
                 raise_if_short(error, 0, 0)
             raise containers.unreadable(source, error.strerror or "unknown error") from error
-        except CodecError as error:
+        except (CodecError, UnknownColours) as error:
             raise InvalidVideoError(
                 f"{source.name} can't be indexed: {error}. Restore the file, or re-encode it."
             ) from error
@@ -64,7 +64,7 @@ def _scan(source: Source, stream: VideoStream, codec: Codec) -> Index:
     packets = partial(replay, source, stream.index, table)
     found = inspector and order.from_timestamps(table, codec.name in REORDERING)
     regular = found is not None and not (inspector and inspector.headers) and not table.preambles
-    found = found or decoding_scan.by_decoding(codec, table, packets)
+    found = found or decoding_scan.by_decoding(codec, table, packets, not lost_after)
     return build(stream, codec, table, found, packets, lost_after=lost_after, reusable=regular)
 
 
@@ -73,7 +73,7 @@ def _trim(source: Source, stream: VideoStream, codec: Codec, table: PacketTable)
     name, size = stream.container.format.name, source.stamp().size
     midway = bool(table.flags[-1] & DAMAGED) and table.offsets[-1] + table.sizes[-1] >= size
     if name.startswith("mov"):
-        cut = mp4.is_cut(source)
+        cut = mp4.is_cut(mp4.boxes(source), size)
     elif name.startswith("matroska"):
         cut = containers.matroska_is_cut(source, size)
     elif name == "avi":

@@ -34,7 +34,7 @@ def naming_shortages(name: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError) as error:
-        if not is_shortage(error) or f"{name} can't be read now" in str(error):
+        if not is_shortage(error) or "can't be read now" in str(error):
             raise
         if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
             raise MemoryError(

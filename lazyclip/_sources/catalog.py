@@ -122,7 +122,8 @@ def _store(index: Index, address: Address, stamp: Stamp) -> Index:
     for digest in {address.digest, index.digest} - {UNKNOWN} or {UNKNOWN}:
         content = (address.fingerprint, digest, address.stream)
         index_cache.store(index, _key(address, stamp), None if digest == UNKNOWN else content)
-    return index_cache.load(_key(address, stamp)) or index
+    cached = index_cache.load(_key(address, stamp))
+    return cached if cached and cached.verified >= index.verified else index
 
 
 def _scan_lock(path: str) -> threading.Lock:
@@ -221,7 +222,8 @@ def whereabouts(address: Address) -> str:
 
 def open_file(address: Address) -> Video:
     """The video file at an address, which must still have the content it had."""
-    video = _reopen(address)
+    with naming_shortages(address.path):
+        video = _reopen(address)
     # A dataset's rows were placed by the header's count of frames, without a scan.
     counted = int.from_bytes(address.extra, "little")
     if address.kind == FILE and address.extra and len(video.index) != counted:

@@ -1,11 +1,16 @@
 """A URL numbers frames as a path does, even where the sample tables would not."""
 
+import pickle
+import shutil
+
 import pytest
 import torch
 from miswritten import ENCODINGS, list_keyframes, rewrite, show_only
-from numbered import numbers, write_video
+from numbered import TESTS, numbers, write_video
 
+import lazyclip
 from lazyclip import VideoClipRef
+from lazyclip._runtime import cache_folder
 from lazyclip._sources import catalog
 
 END_OF_SEQUENCE = b"\0\0\0\2\x48\1"
@@ -75,12 +80,19 @@ def test_a_sample_that_holds_no_picture(server, tmp_path, name, size):
 
 
 @pytest.mark.parametrize("name", ["h264", "hevc", "av1", "vp9"])
-def test_an_unlisted_first_keyframe_needs_no_scan(server, name):
+def test_an_unlisted_first_keyframe(server, name):
     path = encode(server.folder / "v.mp4", name, 36)
     list_keyframes(path, lambda listed: listed[1:])
     show_only(path, 7, 29)
     assert numbers(assert_as_by_path(server, "v.mp4").decode()) == list(range(7, 29))
-    assert not scanned(server, "v.mp4")
+
+
+def test_a_stored_reference_keeps_its_frames_by_url_too(server):
+    folder = TESTS / "data" / "unlisted-v1"
+    shutil.copy(folder / "v.mp4", server.folder)
+    lazyclip.relocate("/data/v.mp4", server.url("v.mp4"))
+    stored = pickle.loads((folder / "reference.pkl").read_bytes())
+    assert numbers(stored.decode()) == list(range(12, 36))
 
 
 @pytest.mark.parametrize("name", ["h264", "hevc", "av1", "vp9"])
@@ -88,3 +100,10 @@ def test_a_false_keyframe_is_no_place_to_start(server, name):
     list_keyframes(encode(server.folder / "v.mp4", name, 36), lambda listed: [0, 17, 24])
     assert numbers(VideoClipRef.from_file(server.url("v.mp4"))[19].decode()) == 19
     assert scanned(server, "v.mp4")
+
+
+def test_a_scan_replaces_the_tables_though_the_cache_is_full(server, monkeypatch):
+    list_keyframes(encode(server.folder / "v.mp4", "h264", 36), lambda listed: [0, 17, 24])
+    ref = VideoClipRef.from_file(server.url("v.mp4"))
+    monkeypatch.setattr(cache_folder, "store", lambda *_: False)
+    assert numbers(ref[19].decode()) == 19
