@@ -8,9 +8,10 @@ import av
 import pytest
 from numbered import numbers, run_python, write_video
 
-from lazyclip import VideoAccessError, VideoClipRef
+from lazyclip import LazyClipWarning, VideoAccessError, VideoClipRef
 from lazyclip._index import packets
 from lazyclip._runtime.settings import cache_root
+from lazyclip._sources import catalog
 
 resource = pytest.importorskip("resource")
 
@@ -70,13 +71,29 @@ def test_short_of_descriptors(tmp_path, spare):
     assert numbers(VideoClipRef.from_file(path).decode()) == list(range(6))
 
 
-def test_a_demuxer_that_runs_short_midway_has_not_found_the_end(tmp_path, monkeypatch):
-    def halfway(*args, demux=packets.demux):
+@pytest.mark.parametrize(
+    ("failure", "raised"),
+    [
+        (av.error.BlockingIOError(errno.EAGAIN, "no thread"), VideoAccessError),
+        (av.error.MemoryError(errno.ENOMEM, "no memory"), MemoryError),
+    ],
+)
+def test_a_demuxer_that_runs_short_has_not_found_the_end(tmp_path, monkeypatch, failure, raised):
+    def halfway_once(*args, demux=packets.demux):
+        monkeypatch.setattr(packets, "demux", demux)
         yield from list(demux(*args))[:15]
-        raise av.error.BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+        raise failure
 
     path = write_video(tmp_path / "v.mkv", range(30))
-    monkeypatch.setattr(packets, "demux", halfway)
-    with pytest.raises(VideoAccessError, match=r"v\.mkv .*out of threads"):
+    monkeypatch.setattr(packets, "demux", halfway_once)
+    with pytest.raises(raised, match=r"v\.mkv .*out of"):
         VideoClipRef.from_file(path)
     assert not list(cache_root().glob("*/*"))
+
+
+def test_a_damaged_size_is_no_shortage(tmp_path):
+    path = write_video(tmp_path / "v.ivf", range(12), codec="libvpx")
+    at, data = catalog.describe(path)[1].index.offsets[8] - 12, path.read_bytes()
+    path.write_bytes(data[:at] + b"\xff" * 4 + data[at + 4 :])
+    with pytest.warns(LazyClipWarning, match="truncated"):
+        assert numbers(VideoClipRef.from_file(path).decode()) == list(range(8))

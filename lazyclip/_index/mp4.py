@@ -94,8 +94,11 @@ def _spread(values: Ints, counts: Ints, total: int) -> Ints:
     return np.repeat(values, counts)
 
 
-def track(source: Source, track_id: int | None = None) -> Track:
-    """The video track with this id, or the only one. All is empty if there is no such track."""
+def track(source: Source, track_id: int | None = None, *, times_only: bool = False) -> Track:
+    """The video track with this id, or the only one. All is empty if there is no such track.
+
+    `times_only` leaves out the packets' offsets and sizes, which are most of the work.
+    """
     found = Track()
     try:
         start, stop = movie_span(source) or (0, 0)
@@ -113,7 +116,12 @@ def track(source: Source, track_id: int | None = None) -> Track:
         found = Track(timescale, int.from_bytes(descriptions), int.from_bytes(samples))
         if b"mvex" in _inside(movie) or found.descriptions != 1 or not timescale:
             return found
-        return found._replace(packets=_packets(source, tables, _edit(movie, box, timescale)))
+        top_level, size = list(islice(boxes(source), _MOST_PLAIN_BOXES)), source.stamp().size
+        if not 0 < found.samples <= MAX_FRAMES.value or len(top_level) == _MOST_PLAIN_BOXES:
+            return found
+        table = _timed(tables, found.samples, _edit(movie, box, timescale))
+        table.truncated = is_cut(top_level, size)
+        return found._replace(packets=table if times_only else _placed(tables, table, size))
     except LazyClipError:
         raise
     except (NeedsFullScan, LookupError, ValueError, ArithmeticError, struct.error):
@@ -134,21 +142,24 @@ def _edit(movie: memoryview, track: memoryview, timescale: int) -> tuple[float, 
     return start, start + (duration * timescale + scale // 2) // scale
 
 
-def _packets(
-    source: Source, tables: dict[bytes, memoryview], edit: tuple[float, float]
-) -> PacketTable:
-    """Every whole sample, even far from the edit: keyframes may not be where the table says."""
-    one_size, count = struct.unpack_from(">II", tables[b"stsz"], 4)
-    top_level, size = list(islice(boxes(source), _MOST_PLAIN_BOXES)), source.stamp().size
-    if not 0 < count <= MAX_FRAMES.value or len(top_level) == _MOST_PLAIN_BOXES:
-        raise NeedsFullScan
+def _timed(tables: dict[bytes, memoryview], count: int, edit: tuple[float, float]) -> PacketTable:
+    """Every sample, even far from the edit: keyframes may not be where the table says."""
     repeats, values = _columns(tables[b"stts"], ">i4", 2)
     durations = _spread(values, repeats, count)
+    if (durations[:-1] <= 0).any():
+        raise NeedsFullScan
     pts = dts = np.cumsum(durations) - durations
     if b"ctts" in tables:
         repeats, values = _columns(tables[b"ctts"], ">i4", 2)
         pts = dts + _spread(values, repeats, count)
+    flags = HIDDEN * ((pts < edit[0]) | (pts >= edit[1]))
+    flags[_columns(tables[b"stss"], ">u4")[0] - 1 if b"stss" in tables else slice(None)] |= KEY
+    return PacketTable(dts[:0], dts[:0], flags, pts, dts)
 
+
+def _placed(tables: dict[bytes, memoryview], timed: PacketTable, size: int) -> PacketTable:
+    """Those of the samples that hold something, up to the first that the file lacks."""
+    one_size, count = struct.unpack_from(">II", tables[b"stsz"], 4)
     sizes = np.full(count, one_size) if one_size else _columns(tables[b"stsz"][4:], ">u4")[0]
     wide = b"co64" in tables
     (chunks,) = _columns(tables[b"co64" if wide else b"stco"], ">i8" if wide else ">u4")
@@ -157,14 +168,11 @@ def _packets(
     heads = _spread(np.cumsum(per_chunk) - per_chunk, per_chunk, count)
     before = np.cumsum(sizes) - sizes
     offsets = np.repeat(chunks, per_chunk) + before - before[heads]
-
-    flags = HIDDEN * ((pts < edit[0]) | (pts >= edit[1]))
-    flags[_columns(tables[b"stss"], ">u4")[0] - 1 if b"stss" in tables else slice(None)] |= KEY
     cut = np.logical_or.accumulate((offsets < 0) | (offsets > size - sizes))
     kept = ~cut & (sizes > 0)
-    if (durations[:-1] <= 0).any() or not kept.any() or sizes[kept].max() > _LARGEST_SAMPLE_BYTES:
+    if not 0 < sizes[kept].max(initial=0) <= _LARGEST_SAMPLE_BYTES:
         raise NeedsFullScan
-    truncated = bool(cut[-1]) or is_cut(top_level, size)
-    return PacketTable(
-        offsets[kept], sizes[kept], flags[kept], pts[kept], dts[kept], truncated=truncated
-    )
+    columns = (offsets, sizes, timed.flags, timed.pts, timed.dts)
+    table = PacketTable(*(column[kept] for column in columns))  # type: ignore[arg-type]
+    table.truncated = timed.truncated or bool(cut[-1])
+    return table

@@ -139,7 +139,9 @@ def read_table(
                 pts, dts = NO_TIME if pts is None else pts, NO_TIME if dts is None else dts
                 rows.extend((offset, len(data), flags, pts, dts, zlib.crc32(data)))
         except av.FFmpegError as error:
-            if is_shortage(error) or (isinstance(error, OSError) and not rows):
+            if isinstance(error, MemoryError):
+                _rule_out_shortage(source, stream.index, len(rows) // 6 + skipped)
+            elif is_shortage(error) or (isinstance(error, OSError) and not rows):
                 raise
             if isinstance(error, OSError):
                 source.read(rows[-6], rows[-5] + (8 << 20))  # Raises if the disk is to blame.
@@ -153,6 +155,14 @@ def read_table(
         if not (transport and (table.flags[suspect + 1 : suspect + 3] & KEY).any()):
             table.flags[suspect : suspect + (1 if contiguous else 2)] |= DAMAGED
     return table
+
+
+def _rule_out_shortage(source: Source, stream: int, count: int) -> None:
+    """A demuxer also reports no memory for a damaged size, past the 2 GiB that it ever asks for."""
+    np.empty(1 << 31, np.uint8)
+    with suppress(av.FFmpegError), open_container(source) as container:
+        if any(True for _ in islice(demux(container, stream), count, None)):
+            raise MemoryError  # This time it got further.
 
 
 class Numbered(NamedTuple):
@@ -177,7 +187,9 @@ def replay(source: Source, stream: int, table: PacketTable, first: int = 0) -> I
 def _payloads(source: Source, stream: int, table: PacketTable, first: int) -> Iterator[bytes]:
     if table.contiguous:
         with source.open() as file:
-            for offset, size in zip(table.offsets[first:], table.sizes[first:], strict=True):
+            for offset, size in zip(
+                table.offsets.data[first:], table.sizes.data[first:], strict=True
+            ):
                 file.seek(offset)
                 yield file.read(size)
     else:

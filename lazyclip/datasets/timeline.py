@@ -36,13 +36,12 @@ def look(path: str) -> tuple[Address, Timeline]:
 
 
 def from_header(source: Source) -> Timeline | None:
-    """None unless this is a whole MP4 with one video track, whose tables raise no doubt."""
-    track = mp4.track(source)
+    """None unless this is a whole MP4 with one video track, which shows all its samples."""
+    track = mp4.track(source, times_only=True)
     if (table := track.packets) is None or table.truncated or not table.flags[0] & KEY:
         return None
-    visible = table.flags & HIDDEN == 0
-    shown = np.sort(table.pts[visible])
-    if not len(shown) or shown[0] < table.pts[0] or not np.diff(shown).all():
+    shown = np.sort(table.pts)
+    if (table.flags & HIDDEN).any() or shown[0] < table.pts[0] or not np.diff(shown).all():
         return None
-    keyframes = shown.searchsorted(np.sort(table.pts[visible & (table.flags & KEY != 0)]))
-    return Timeline((shown - shown[0]) * (1 / track.timescale), np.union1d(0, keyframes))
+    keyframes = shown.searchsorted(np.sort(table.pts[table.flags == KEY]))
+    return Timeline((shown - shown[0]) * (1 / track.timescale), keyframes)
