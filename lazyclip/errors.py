@@ -1,8 +1,16 @@
 """What lazyclip raises. Each error also derives from the built-in a caller would catch."""
 
 
+def printable(text: str) -> str:
+    """With the bytes of a name that is not UTF-8 written out, as in `caf\\xe9.mp4`."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 class LazyClipError(Exception):
     """Base class of lazyclip's errors."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class VideoAccessError(LazyClipError, OSError):

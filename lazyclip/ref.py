@@ -295,6 +295,16 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
 
     def _take(self, index: Any) -> VideoClipRef:
         """Index without decoding, whatever `auto_decode` is."""
+        parts = index if isinstance(index, tuple) else (index,)
+        drawn = 0 < len(parts) == self.ndim and all(_plain(p) and p.ndim for p in parts)
+        if drawn and not torch.compiler.is_compiling() and self.is_contiguous():
+            fields = {name: self.get(name) for name in _rows.FIELDS}
+            if _plain(fields["guard"]) and not any(self.names):
+                # Torch would copy the records on its OpenMP threads, which then spin for
+                # milliseconds on the cores that are about to decode.
+                rows = tuple(part.numpy() for part in parts)
+                taken = {name: torch.from_numpy(f.numpy()[rows]) for name, f in fields.items()}
+                return from_fields(taken, type(self), self.device)
         return self.__getitems__(index)
 
     def __getitem__(self, index: Any) -> Any:
@@ -311,6 +321,10 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
 torch.serialization.add_safe_globals([VideoClipRef])
 
 
+def _plain(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype == torch.int64 and value.is_cpu
+
+
 def _path_list(sources: Any) -> list[PathLike]:
     names = [sources] if isinstance(sources, PathLike) else [] if sources is None else list(sources)
     if not names:
@@ -318,9 +332,11 @@ def _path_list(sources: Any) -> list[PathLike]:
     return names
 
 
-def from_fields(fields: dict[str, torch.Tensor], cls: Any = VideoClipRef) -> VideoClipRef:
+def from_fields(
+    fields: dict[str, torch.Tensor], cls: Any = VideoClipRef, device: Any = None
+) -> VideoClipRef:
     """Wrap what `_rows.build` returns."""
-    return cls.from_tensordict(TensorDict(fields, batch_size=fields["frame_index"].shape))
+    return cls.from_tensordict(TensorDict(fields, fields["frame_index"].shape, device))
 
 
 def output_device(asked: Any, rows: Rows, ref: Any) -> torch.device:

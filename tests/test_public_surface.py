@@ -44,7 +44,8 @@ def describe(name, value):
 def surface():
     for module in (lazyclip, lazyclip.distributed):
         yield from describe(module.__name__, module)
-    for name, command in cli._COMMANDS.items():
+    for command in cli._COMMANDS:
+        name = command.__name__.rpartition(".")[2]
         command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         for action in parser._actions:
             yield from (f"lazyclip {name} {f}" for f in action.option_strings or [action.metavar])

@@ -235,3 +235,30 @@ def test_a_long_gap_does_not_widen_what_counts_as_inside(tmp_path):
     path = write_video(tmp_path / "gap.mkv", range(5), pts=[0, 1, 2, 9000, 9001])
     with pytest.raises(FrameIndexError):
         VideoClipRef.from_timestamps(path, [310.0])
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        (torch.tensor([2, -1, 2]), torch.tensor([0, 39, 7])),
+        (torch.tensor([[0], [1]]), torch.tensor([3, 4, 5])),
+        (torch.tensor([], dtype=torch.long),) * 2,
+    ],
+)
+def test_drawn_rows_are_copied_without_torchs_threads(steps, index, monkeypatch):
+    ref = steps["frame"].view(3, 40).to("cpu")
+    expected = ref.__getitems__(index)
+    monkeypatch.setattr(VideoClipRef, "__getitems__", None)
+
+    taken = ref[index]
+
+    assert (taken.shape, taken.device) == (expected.shape, expected.device)
+    assert all(torch.equal(taken.get(name), field) for name, field in expected.items())
+    with pytest.raises(IndexError):
+        ref[torch.tensor([3]), torch.tensor([0])]
+
+
+def test_errors_print_names_that_are_not_utf8(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught:
+        VideoClipRef.from_file(bytes(tmp_path) + b"/caf\xe9.mp4")
+    assert b"caf\\xe9.mp4" in str(caught.value).encode()

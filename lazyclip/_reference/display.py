@@ -58,7 +58,7 @@ def html(ref: Any) -> str:
                 for label, one in zip(labels, names, strict=True)
             ]
     except LazyClipError as error:
-        return f"{summary}<p>{escape(_sheet.printable(str(error)))}</p>"
+        return f"{summary}<p>{escape(str(error))}</p>"
     _sheet.contact_sheet(thumbnails, labels, _THUMBNAILS).save(picture := io.BytesIO(), "PNG")
     encoded = base64.b64encode(picture.getvalue()).decode()
     return f'{summary}<img src="data:image/png;base64,{encoded}">'

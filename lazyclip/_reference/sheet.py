@@ -9,18 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lazyclip.errors import UsageError
+from lazyclip.errors import UsageError, printable
 
 if TYPE_CHECKING:
     from PIL import Image
 
 _GAP, _CAPTION, _FONT_SIZE = 4, 18, 12
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
-
-
-def printable(text: str) -> str:
-    """With the bytes of a name that is not UTF-8 written out, as in `caf\\xe9.mp4`."""
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def thumbnail_size(height: int, width: int, longest: int) -> tuple[int, int]:

@@ -15,6 +15,8 @@ import av
 from lazyclip.cli import demo, inspect, optimize, preview, verify
 from lazyclip.errors import LazyClipError, LazyClipWarning
 
+_COMMANDS = (demo, inspect, verify, preview, optimize)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
@@ -22,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"lazyclip {version('lazyclip')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in (demo, inspect, verify, preview, optimize):
+    for module in _COMMANDS:
         name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
         command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
         command.set_defaults(run=module.run)
