@@ -199,3 +199,9 @@ def test_colours_that_cannot_be_converted_are_not_called_damage(tmp_path):
     ref = VideoClipRef.from_file(write_video(tmp_path / "rare.mp4", range(3), options=options))
     with pytest.raises(lazyclip.InvalidVideoError, match=r"rare\.mp4.*can't convert to RGB"):
         ref.decode()
+
+
+def test_tags_that_are_not_utf8_do_not_matter(tmp_path):
+    path = write_video(tmp_path / "v.mkv", range(3))
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"caf\xe9"))
+    assert numbers(VideoClipRef.from_file(path).decode()) == [0, 1, 2]

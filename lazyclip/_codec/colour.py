@@ -85,7 +85,7 @@ class Colours:
         green, blue, red = frame.planes
         return _view(red), _view(green), _view(blue)
 
-    def _packed(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
+    def _packed(self, frame: av.VideoFrame) -> NDArray[Any]:
         return self._convert(frame, "rgb24").to_ndarray().transpose(2, 0, 1)
 
     def planes(self, frame: av.VideoFrame, picture: Picture, interleaved: bool) -> Any:
