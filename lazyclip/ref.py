@@ -297,14 +297,15 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         """Index without decoding, whatever `auto_decode` is."""
         parts = index if isinstance(index, tuple) else (index,)
         drawn = 0 < len(parts) == self.ndim and all(_plain(p) and p.ndim for p in parts)
-        if drawn and not torch.compiler.is_compiling() and self.is_contiguous():
+        ordinary = type(self) is VideoClipRef and not torch.compiler.is_compiling()
+        if drawn and ordinary and self.is_contiguous():
             fields = {name: self.get(name) for name in _rows.FIELDS}
             if _plain(fields["guard"]) and not any(self.names):
                 # Torch would copy the records on its OpenMP threads, which then spin for
                 # milliseconds on the cores that are about to decode.
                 rows = tuple(part.numpy() for part in parts)
                 taken = {name: torch.from_numpy(f.numpy()[rows]) for name, f in fields.items()}
-                return from_fields(taken, type(self), self.device)
+                return from_fields(taken, device=self.device)
         return self.__getitems__(index)
 
     def __getitem__(self, index: Any) -> Any:
