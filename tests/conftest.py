@@ -10,6 +10,7 @@ from lazyclip._runtime.process import warned
 from lazyclip.cli import main
 
 os.environ.setdefault("SVT_LOG", "0")
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +24,10 @@ def fresh_state(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(params=["auto", "pyav", pytest.param("torchcodec", marks=needs_torchcodec)])
-def backend(request):
+def backend(request, monkeypatch):
+    """Under "auto" the native loop runs. Under "pyav" it is off, so that the PyAV loop does."""
+    if request.param == "pyav":
+        monkeypatch.setattr("lazyclip._decode.native.obstacle", lambda: "it is turned off")
     return request.param
 
 

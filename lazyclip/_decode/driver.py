@@ -25,6 +25,7 @@ from lazyclip._decode.plan import Wanted, plan, table
 from lazyclip._decode.python_loop import decode_run
 from lazyclip._decode.schedule import FetchedRun, Schedule, SharedReads
 from lazyclip._index.mp4 import NeedsFullScan
+from lazyclip._io.source import naming_shortages
 from lazyclip._runtime.process import no_fork, per_process, warn_once
 from lazyclip._runtime.threads import map_remote, run_all
 from lazyclip._sources import catalog
@@ -62,7 +63,8 @@ class _Attempt:
         try:
             for task in self.schedule:
                 if task.video not in self.doubtful:
-                    yield from self._try(task, interleaved)
+                    with naming_shortages(self._videos[task.video].name):
+                        yield from self._try(task, interleaved)
         except BaseException:
             self.schedule.stop()
             raise

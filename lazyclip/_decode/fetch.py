@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 import zlib
 from collections.abc import Generator, Iterator
 
@@ -16,7 +15,7 @@ from lazyclip._index.index import Ints
 from lazyclip._index.inspection import Inspection
 from lazyclip._index.mp4 import NeedsFullScan
 from lazyclip._io.source import InMemory
-from lazyclip._runtime.process import no_fork, per_process
+from lazyclip._runtime.process import no_fork
 from lazyclip._sources.frame_source import Video
 from lazyclip.errors import VideoChangedError
 
@@ -28,8 +27,6 @@ _SEEKS_BY_BYTE = ("mpegts", "mpeg")
 _PATIENCE = 2000
 
 _Packets = Generator[av.Packet, None, None]
-
-_inspections = per_process(weakref.WeakKeyDictionary[Video, Inspection])
 
 
 class PacketChanged(Exception):
@@ -83,9 +80,7 @@ class Fetch:
 
     def _load_and_inspect(self) -> tuple[memoryview, int]:
         video, rows = self.video, self._rows
-        inspection = _inspections().get(video)
-        if inspection is None:
-            inspection = _inspections()[video] = Inspection(video.index)
+        inspection = Inspection(video.index)
         numbers = np.arange(self._starts[0], inspection.through(int(rows["number"].max())) + 1)
         starts = video.index.offsets[numbers].astype(np.int64)
         stops = starts + video.index.sizes[numbers]

@@ -4,8 +4,8 @@
  * and proves the offsets below before a user's frame depends on them. A run that fails for any
  * reason is only left unmarked: the PyAV loop then takes it, and explains what is wrong. */
 
+/* No "#" formats, and no Py_RETURN_NONE: with a later Python's headers they fail on 3.11. */
 #define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -113,7 +113,7 @@ static void change_kind(Job *job, Kind kind) {
         job->choose_route, "(iiiii)i", kind.format, kind.width, kind.height, kind.colorspace,
         kind.color_range, flags);
     if (answer) PyArg_ParseTuple(answer, "ip", &d->route, &full_range);
-    Py_XDECREF(answer);
+    Py_DecRef(answer);
     job->thread = PyEval_SaveThread();
     if (d->route < TO_GBR) return;
     int target = av.pixel_format(d->route == TO_GBR ? "gbrp" : "rgb24");
@@ -410,12 +410,13 @@ static void close_decoder(PyObject *capsule) {
 }
 
 static PyObject *open_decoder(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const char *name, *options, *extradata;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(arguments, "ssy#", &name, &options, &extradata, &size)) return NULL;
+    const char *name, *options;
+    PyObject *extradata;
+    if (!PyArg_ParseTuple(arguments, "ssS", &name, &options, &extradata)) return NULL;
+    Py_ssize_t size = PyBytes_Size(extradata);
     void *codec = av.open && size < INT32_MAX - PADDING ? av.find_decoder(name) : NULL;
     Decoder *d = codec ? calloc(1, sizeof *d) : NULL;
-    if (!d) Py_RETURN_NONE;
+    if (!d) return Py_BuildValue("");
     PyObject *capsule = PyCapsule_New(d, "decoder", close_decoder);
     if (!capsule) return free(d), NULL;
     d->context = av.alloc_context(codec), d->packet = av.alloc_packet(), d->frame = av.alloc_frame();
@@ -424,7 +425,7 @@ static PyObject *open_decoder(PyObject *Py_UNUSED(module), PyObject *arguments) 
                 av.from_context(parameters, d->context) >= 0;
     if (ready) {
         /* The context takes a copy, so Python's bytes are only lent. */
-        FIELD(const char *, parameters, EXTRADATA) = size ? extradata : NULL;
+        FIELD(const char *, parameters, EXTRADATA) = size ? PyBytes_AsString(extradata) : NULL;
         FIELD(int, parameters, EXTRADATA_SIZE) = (int)size;
         ready = av.to_context(d->context, parameters) >= 0;
         FIELD(const char *, parameters, EXTRADATA) = NULL;
@@ -432,15 +433,15 @@ static PyObject *open_decoder(PyObject *Py_UNUSED(module), PyObject *arguments) 
     av.free_parameters(&parameters);
     if (ready && av.set_options(d->context, options, "=", ",") >= 0 &&
         av.open(d->context, codec, NULL) >= 0) return capsule;
-    Py_DECREF(capsule);
-    Py_RETURN_NONE;
+    Py_DecRef(capsule);
+    return Py_BuildValue("");
 }
 
 static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *table) {
     if (PyBytes_Size(table) != sizeof av)
         return PyErr_Format(PyExc_ValueError, "it was built from another version of lazyclip");
     memcpy(&av, PyBytes_AsString(table), sizeof av);
-    Py_RETURN_NONE;
+    return Py_BuildValue("");
 }
 
 static PyMethodDef methods[] = {

@@ -24,7 +24,7 @@ class NeedsFullScan(Exception):
     """The sample tables alone can't vouch for this video, so it needs a full scan."""
 
 
-class Track(NamedTuple):
+class TrackFacts(NamedTuple):
     timescale: int = 0  # Ticks per second.
     descriptions: int = 0  # Sets of codec parameters.
     samples: int = 0
@@ -94,12 +94,12 @@ def _spread(values: Ints, counts: Ints, total: int) -> Ints:
     return np.repeat(values, counts)
 
 
-def track(source: Source, track_id: int | None = None, *, times_only: bool = False) -> Track:
+def track(source: Source, track_id: int | None = None, *, times_only: bool = False) -> TrackFacts:
     """The video track with this id, or the only one. All is empty if there is no such track.
 
     `times_only` leaves out the packets' offsets and sizes, which are most of the work.
     """
-    found = Track()
+    found = TrackFacts()
     try:
         start, stop = movie_span(source) or (0, 0)
         movie = memoryview(source.read(start, stop - start))
@@ -113,7 +113,7 @@ def track(source: Source, track_id: int | None = None, *, times_only: bool = Fal
         tables = _inside(box, b"mdia", b"minf", b"stbl")
         timescale = _after_dates(_inside(box, b"mdia")[b"mdhd"])
         descriptions, samples = tables[b"stsd"][4:8], tables[b"stsz"][8:12]
-        found = Track(timescale, int.from_bytes(descriptions), int.from_bytes(samples))
+        found = TrackFacts(timescale, int.from_bytes(descriptions), int.from_bytes(samples))
         if b"mvex" in _inside(movie) or found.descriptions != 1 or not timescale:
             return found
         top_level, size = list(islice(boxes(source), _MOST_PLAIN_BOXES)), source.stamp().size

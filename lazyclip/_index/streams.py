@@ -80,7 +80,7 @@ def _codec_of(stream: VideoStream) -> Codec:
     )
 
 
-def track_of(source: Source, stream: VideoStream) -> mp4.Track:
+def track_of(source: Source, stream: VideoStream) -> mp4.TrackFacts:
     """The stream as an MP4 track. It lists packets if they are all that a decoder needs."""
     track, context = mp4.track(source, stream.id), stream.codec_context
     # A still image in the same file can have the track's id.
