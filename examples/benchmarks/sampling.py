@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import statistics
 import time
 from collections.abc import Callable
@@ -188,6 +189,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="leave out TorchRL, which is slow")
     args = parser.parse_args()
 
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     print(machine(), "\nMilliseconds per batch\n")
     results = {}
     for name in args.workloads or WORKLOADS:
