@@ -1,0 +1,1 @@
+"""A package, so that spawned workers find it before the `tests` that some wheels install."""
