@@ -2,8 +2,8 @@
 
 
 def printable(text: str) -> str:
-    """With the bytes of a name that is not UTF-8 written out, as in `caf\\xe9.mp4`."""
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    """With the bytes of a name that is not UTF-8 written out, as in `caf\\udce9.mp4`."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 class LazyClipError(Exception):

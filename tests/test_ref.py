@@ -156,10 +156,10 @@ def test_names_that_are_not_utf8_display(episodes, tmp_path):
     path = shutil.copy(episodes[0], tmp_path / os.fsdecode(b"caf\xe9.mp4"))
     ref = VideoClipRef.from_files([path, episodes[1]])
 
-    assert rb"caf\xe9.mp4: frames 0-39" in repr(ref).encode()
+    assert rb"caf\udce9.mp4: frames 0-39" in repr(ref).encode()
     assert b"<img" in ref._repr_html_().encode()
     os.remove(path)
-    assert ref._repr_html_().encode().count(rb"caf\xe9.mp4") >= 2
+    assert ref._repr_html_().encode().count(rb"caf\udce9.mp4") >= 2
 
 
 def test_float32_is_refused_where_it_cannot_count():
@@ -261,4 +261,4 @@ def test_drawn_rows_are_copied_without_torchs_threads(steps, index, monkeypatch)
 def test_errors_print_names_that_are_not_utf8(tmp_path):
     with pytest.raises(FileNotFoundError) as caught:
         VideoClipRef.from_file(bytes(tmp_path) + b"/caf\xe9.mp4")
-    assert b"caf\\xe9.mp4" in str(caught.value).encode()
+    assert b"caf\\udce9.mp4" in str(caught.value).encode()
