@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+from contextlib import contextmanager
 
 import av
 import pytest
@@ -10,6 +11,7 @@ from numbered import numbers, run_python, write_video
 
 from lazyclip import LazyClipWarning, VideoAccessError, VideoClipRef
 from lazyclip._index import packets
+from lazyclip._io import paths
 from lazyclip._runtime.settings import cache_root
 from lazyclip._sources import catalog
 
@@ -43,14 +45,13 @@ for path in sys.argv[1:]:
 def test_short_of_memory_a_file_is_indexed_right_or_not_at_all(tmp_path):
     options = {"preset": "ultrafast", "g": "3", "bf": "2"}
     names = ("a.mp4", "b.avi")
-    paths = [write_video(tmp_path / n, range(6), options=options, size=(480, 640)) for n in names]
-    printed = run_python(UNDER_LIMITS, *paths, LAZYCLIP_CACHE=tmp_path / "cache")
+    files = [write_video(tmp_path / n, range(6), options=options, size=(480, 640)) for n in names]
+    printed = run_python(UNDER_LIMITS, *files, LAZYCLIP_CACHE=tmp_path / "cache")
     assert set(printed.splitlines()) == {"MemoryError", "6"}
 
 
-@pytest.mark.parametrize("spare", range(3))
-def test_short_of_descriptors(tmp_path, spare):
-    path = write_video(tmp_path / "v.ts", range(6))
+@contextmanager
+def descriptors_left(spare):
     limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
@@ -59,12 +60,29 @@ def test_short_of_descriptors(tmp_path, spare):
                 held.append(os.open(os.devnull, os.O_RDONLY))
         for _ in range(spare):
             os.close(held.pop())
-        with pytest.raises(VideoAccessError, match=r"v\.ts .*descriptors.*ulimit") as caught:
-            VideoClipRef.from_file(path)
+        yield
     finally:
         for descriptor in held:
             os.close(descriptor)
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_short_of_descriptors_a_long_path_is_not_called_lost():
+    digest = paths.shorten(b"/a/long/path.mp4")
+    paths._long_paths().clear()
+    with pytest.raises(OSError, match="Too many open files"), descriptors_left(0):
+        paths.lengthen(digest, b"path.mp4")
+    assert paths.lengthen(digest, b"path.mp4") == b"/a/long/path.mp4"
+
+
+@pytest.mark.parametrize("spare", range(3))
+def test_short_of_descriptors(tmp_path, spare):
+    path = write_video(tmp_path / "v.ts", range(6))
+    with (
+        pytest.raises(VideoAccessError, match=r"v\.ts .*descriptors.*ulimit") as caught,
+        descriptors_left(spare),
+    ):
+        VideoClipRef.from_file(path)
 
     assert caught.value.errno == errno.EMFILE
     assert not list(cache_root().glob("*/*"))

@@ -1,8 +1,9 @@
-"""The folder that `LAZYCLIP_CACHE` names. Any failure in it is a cache miss."""
+"""The folder that `LAZYCLIP_CACHE` names. A failure in it is a cache miss."""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
 import os
 import uuid
@@ -16,7 +17,9 @@ from lazyclip._runtime.settings import cache_root
 def load(name: str) -> bytes | None:
     try:
         return (cache_root() / name).read_bytes()
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise  # The entry may well be there.
         return None
 
 
