@@ -40,9 +40,11 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def batch_timer(workload: Workload, cache_bytes: int = 0) -> Callable[[int], float]:
+def batch_timer(
+    workload: Workload, cache_bytes: int = 0, size: tuple[int, int] | None = None
+) -> Callable[[int], float]:
     ref = VideoClipRef.from_files(workload.paths(DEFAULT_FOLDER)).view(workload.files, -1)
-    transform = DecodeVideoTransform(in_keys=["now", "then"], cache_bytes=cache_bytes)
+    transform = DecodeVideoTransform(in_keys=["now", "then"], cache_bytes=cache_bytes, size=size)
     for episode in ref if cache_bytes else ():
         transform(TensorDict(now=episode, then=episode[:0]))
 
@@ -81,6 +83,10 @@ def main() -> None:
         workload = WORKLOADS[name]
         timers = (batch_timer(workload), batch_timer(workload, cache_bytes=6 * 10**9))
         compare(f"Batch of {name}, without and with every frame cached", *timers)
+
+    robot = WORKLOADS["robot"]
+    timers = (batch_timer(robot), batch_timer(robot, size=(224, 224)))
+    compare("Batch of robot, at full size and resized to 224x224", *timers)
 
     for frames in (30_000, 300_000):
         folder = DEFAULT_FOLDER / f"long-{frames}"
