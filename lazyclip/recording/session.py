@@ -22,7 +22,7 @@ from lazyclip.recording.writer import Options, Writer, Written
 
 class Session:
     def __init__(self, options: Options, run: str, decodes: bool) -> None:
-        self.options, self.decodes = options, decodes
+        self.options, self.run, self.decodes = options, run, decodes
         self.runs = {run}  # With those of the checkpoints that it has loaded.
         self.containers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._begin(run)
@@ -39,6 +39,9 @@ class Session:
     def joined(self, container: Any) -> None:
         self.containers.add(container)
         self.holder.announce(in_buffer=True)
+
+    def tick(self) -> None:
+        self.pruner.tick()
 
     def write(self, steps: Steps) -> Written:
         if self._finalizer is None:

@@ -6,15 +6,12 @@ import dataclasses
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from itertools import takewhile
-from multiprocessing.context import get_spawning_popen
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase, lazy_stack
-from torchrl.data import ReplayBuffer
+from tensordict import NestedKey, TensorDictBase
 from torchrl.envs.transforms import MultiStepTransform
 
 from lazyclip._codec.encoder import Coding
@@ -24,24 +21,21 @@ from lazyclip._io import paths
 from lazyclip._reference.rows import OPEN_END, Rows
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.process import warn_once
-from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources.address import RECORDING, Address
 from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
 from lazyclip.errors import BackendError, UsageError
-from lazyclip.recording import leases
-from lazyclip.recording.session import Session
+from lazyclip.recording.lifecycle import SessionTransform
 from lazyclip.recording.steps import Steps
 from lazyclip.recording.writer import Options
 from lazyclip.ref import from_fields, holds_references
-from lazyclip.transforms import torchrl_private
-from lazyclip.transforms.base import DecodingTransform, Outputs
+from lazyclip.transforms.base import Outputs
 from lazyclip.transforms.entries import key_list, next_key, offsets_per_key, put, put_frames
 
 # Frames kept on either side of a step, whatever `offsets` is, for other readers' windows.
 _LEAST_REACH = 16
 
 
-class RecordVideoTransform(DecodingTransform):
+class RecordVideoTransform(SessionTransform):
     """Stores the pixels added to a replay buffer as video, and decodes them on sampling.
 
     The storage holds one reference per step and camera. `("next", key)` is recorded and restored
@@ -113,74 +107,27 @@ class RecordVideoTransform(DecodingTransform):
             self._reader.num_threads,
             reach=max(farthest, _LEAST_REACH) + 1,
         )
-        self._session = Session(self._settings, leases.new_run(), self._decodes)
-
-    def prune_with(
-        self,
-        buffer: ReplayBuffer,
-        *,
-        keep_checkpoints: int | None = None,
-        grace_seconds: float | None = None,
-    ) -> None:
-        """From now on, delete segments as `buffer` writes over their rows.
-
-        Pruning runs in this process, as it adds rows or samples them.
-
-        Args:
-            buffer: A buffer that has this transform.
-            keep_checkpoints: How many of the latest checkpoints to keep frames for. By default,
-                all. Each `dumps`, `state_dict` or pickle counts as one.
-            grace_seconds: How long a segment outlasts its last row, for batches that other
-                processes have drawn. By default 30, or 0 if no other process uses the folder.
-        """
-        if torchrl_private.replay_lock(buffer) is None or self not in buffer.transform.modules():
-            raise UsageError(
-                "prune_with() needs the ReplayBuffer that has this very transform, in this "
-                "process. Pass the transform to the buffer first."
-            )
-        if keep_checkpoints is not None:
-            whole_number("keep_checkpoints", keep_checkpoints, 0)
-        if grace_seconds is not None and not grace_seconds >= 0:
-            raise UsageError(f"grace_seconds must be 0 or more, got {grace_seconds!r}.")
-        pruner = self._session.pruner
-        pruner.keep_checkpoints, pruner.grace_seconds = keep_checkpoints, grace_seconds
-        pruner.buffers.add(buffer)
-
-    def prune(self) -> int:
-        """Prune now, without waiting for more rows, and return the bytes freed."""
-        if not self._session.pruner.buffers:
-            raise UsageError("Only the buffer knows what is needed. Call prune_with(buffer) first.")
-        return self._session.pruner.prune()
+        self._begin_session()
 
     def close(self) -> None:
         """Finish the open segments. Rows stay readable, and later ones begin new episodes."""
         self._session.writer.close()
 
-    @torch.compiler.disable
-    def _inv_call(self, tensordict: Any) -> Any:
-        if isinstance(tensordict, list) and all(isinstance(t, TensorDictBase) for t in tensordict):
-            return list(self._inv_call(lazy_stack(tensordict)).unbind(0)) if tensordict else []
-        if not isinstance(tensordict, TensorDictBase):
-            raise UsageError(
-                f"RecordVideoTransform records tensordicts, got {type(tensordict).__name__}. "
-                "Convert the data first, as with to_tensordict()."
-            )
+    def _record(self, tensordict: TensorDictBase) -> Any:
         entries = {key: self._entry(tensordict, key) for key in self.in_keys}
         found = {key: value for key, value in entries.items() if value is not None}
         keys = [key for key, value in found.items() if not holds_references(value)]
         if not tensordict.batch_size.numel():
             return None if keys else tensordict
-        steps = Steps(tensordict, keys, self._traj_key) if keys else None
-        with self._session.receiving(found) if len(keys) < len(found) else nullcontext():
-            self._session.pruner.tick()
-            if steps is None:
-                return tensordict
-            self._check_order()
-            written = self._session.write(steps)
+        if not keys:
+            return tensordict
+        steps = Steps(tensordict, keys, self._traj_key)
+        self._check_order()
+        written = self._session.write(steps)
         if any(offsets is not None for offsets in self._offsets):
             for cause in written.splits:
                 warn_once(
-                    (self._session.holder.run, cause),
+                    (self._session.run, cause),
                     f"{cause}, so an episode in {self._settings.folder} was split. Every frame is "
                     "stored, but offsets= pads at the split as it does at a reset.",
                 )
@@ -201,7 +148,7 @@ class RecordVideoTransform(DecodingTransform):
         if self._decodes:
             # A copy, because a storage may hand out its own rows.
             tensordict = put_frames(tensordict.clone(recurse=False), self._decode(tensordict))
-        self._session.pruner.tick()
+        self._session.tick()
         return tensordict
 
     def _outputs(self, out_key: NestedKey, rows: Rows, offsets: Ints | None) -> Outputs:
@@ -228,53 +175,21 @@ class RecordVideoTransform(DecodingTransform):
             return torch.from_numpy(np.stack([plane.numpy() for plane in frames.unbind(1)], -1))
         return torch.stack(frames.unbind(1), -1)
 
-    def set_container(self, container: Any) -> None:
-        super().set_container(container)
-        if hasattr(container, "transforms"):
-            self._session.joined(container)
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"version": VERSION, **self._session.checkpoint()}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        refuse_newer("The checkpoint", state["version"], VERSION)
-        self._session.restore(state)
-
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        return twin
-
-    def clone(self) -> Self:
-        twin = super().clone()
-        run = leases.new_run(self._session.holder.run)
-        twin._session = Session(self._settings, run, self._decodes)
-        return twin
-
     def __getstate__(self) -> dict[str, Any]:
-        # A process being started shares the buffer. Any other pickle is a buffer apart.
-        saved = None if get_spawning_popen() else self.get_extra_state()
         return super().__getstate__() | {
-            "_session": (self._session.holder.run, saved),
             "_settings": dataclasses.asdict(self._settings),
             "_reader": None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        container = torchrl_private.pickled_container(state)
         super().__setstate__(state)
-        (run, saved), fields = state["_session"], state["_settings"]
+        fields = state["_settings"]
         folder = next(filter(os.path.isdir, paths.candidates(fields["folder"])), fields["folder"])
         self._settings = Options(
             **fields | {"folder": folder, "coding": Coding(**fields["coding"])}
         )
         self._reader = Reader(**self._reading)
-        run = run if saved is None else leases.new_run(run)
-        self._session = Session(self._settings, run, self._decodes)
-        if saved is not None:
-            self.set_extra_state(saved)
-        if container is not None:
-            self._session.joined(container)
+        self._resume_session(state)
 
 
 def _local_folder(directory: paths.PathLike) -> str:
