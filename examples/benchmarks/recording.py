@@ -3,8 +3,9 @@
     python examples/benchmarks/recording.py [WORKLOAD ...] [--threads 2]
     python examples/benchmarks/recording.py camera --coding crf=23 --coding codec=vp9,crf=40
 
-Every buffer is given the same steps, each with its next observation. Buffers take turns, both
-at writing and at sampling, and samples are compared with the frames that went in.
+Every buffer is given the same steps, each with its next observation. Three quarters go in by
+`extend`, and the rest by `add`. Buffers take turns, both at writing and at sampling, and samples
+are compared with the frames that went in.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from __future__ import annotations
 import argparse
 import functools
 import math
+import os
 import statistics
 import tempfile
 import time
@@ -22,6 +24,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import zstandard
 from footage import DEFAULT_FOLDER, camera_frames
 from PIL import Image
 from tensordict import TensorDict
@@ -30,30 +33,53 @@ from workloads import machine
 
 from lazyclip import RecordVideoTransform
 
+os.environ.setdefault("MUJOCO_GL", "osmesa")
 try:
     import ale_py
+    import crafter
     import gymnasium
-    import zstandard
 except ImportError as error:
     raise SystemExit(f'This needs {error.name}: pip install ".[examples]"') from None
 
 NEXT = ("next", "pixels")
 
 
-def atari(game: str, gray: bool, count: int) -> list[np.ndarray]:
-    """Episodes of random play, with four emulator frames to a step as in DQN."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    gymnasium.register_envs(ale_py)
-    env = gymnasium.make(f"ALE/{game}-v5", obs_type="grayscale" if gray else "rgb")
+def random_play(env: Any, see: Callable[[Any], np.ndarray], count: int) -> list[np.ndarray]:
     env.action_space.seed(0)
     episodes: list[np.ndarray] = []
     while count:
-        frames, over = [env.reset(seed=len(episodes))[0]], False
+        frames, over = [see(env.reset(seed=len(episodes))[0])], False
         while count and not over:
-            frame, _, terminated, truncated, _ = env.step(env.action_space.sample())
-            frames.append(frame)
+            observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            frames.append(see(observation))
             count, over = count - 1, terminated or truncated
-        episodes.append(np.stack([shrink(frame) for frame in frames] if gray else frames))
+        episodes.append(np.stack(frames))
+    return episodes
+
+
+def atari(game: str, gray: bool, count: int) -> list[np.ndarray]:
+    """With four emulator frames to a step, as in DQN."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    gymnasium.register_envs(ale_py)
+    env = gymnasium.make(f"ALE/{game}-v5", obs_type="grayscale" if gray else "rgb")
+    return random_play(env, shrink if gray else np.array, count)
+
+
+def mujoco(name: str, count: int) -> list[np.ndarray]:
+    with gymnasium.make(name, render_mode="rgb_array", width=84, height=84) as env:
+        env.unwrapped.model.vis.quality.shadowsize = 256  # Or software rendering is slow.
+        return random_play(env, lambda _: env.render(), count)
+
+
+def crafting(count: int) -> list[np.ndarray]:
+    env, rng, episodes = crafter.Env(seed=0), np.random.default_rng(0), []
+    while count:
+        frames, over = [env.reset()], False
+        while count and not over:
+            frame, _, over, _ = env.step(rng.integers(env.action_space.n))
+            frames.append(frame)
+            count -= 1
+        episodes.append(np.stack(frames))
     return episodes
 
 
@@ -72,16 +98,20 @@ def camera(count: int) -> list[np.ndarray]:
 class Workload:
     episodes: Callable[[int], list[np.ndarray]]
     steps: int
-    coding: dict[str, Any] = field(default_factory=dict)
+    codings: tuple[dict[str, Any], ...] = ({"codec": "delta"}, {"codec": "h264"})
 
 
 WORKLOADS = {
-    "pong-gray": Workload(functools.partial(atari, "Pong", True), 4096),
-    "pacman-gray": Workload(functools.partial(atari, "MsPacman", True), 4096),
-    "pong-rgb": Workload(functools.partial(atari, "Pong", False), 2048),
-    "pacman-rgb": Workload(functools.partial(atari, "MsPacman", False), 2048),
-    "camera": Workload(camera, 1024, {"crf": 23}),
+    "pong-gray": Workload(functools.partial(atari, "Pong", True), 2048),
+    "pacman-gray": Workload(functools.partial(atari, "MsPacman", True), 2048),
+    "pong-rgb": Workload(functools.partial(atari, "Pong", False), 1024),
+    "pacman-rgb": Workload(functools.partial(atari, "MsPacman", False), 1024),
+    "cheetah": Workload(functools.partial(mujoco, "HalfCheetah-v5"), 1024),
+    "reacher": Workload(functools.partial(mujoco, "Reacher-v5"), 1024),
+    "crafter": Workload(crafting, 1024),
+    "camera": Workload(camera, 1024, ({"crf": 23},)),
 }
+BATCH_SIZES = (32, 256)
 
 
 def load_steps(name: str, count: int, folder: Path) -> TensorDict:
@@ -136,17 +166,22 @@ class Contestant:
     lossy: bool = False
     flat: bool = False  # CompressedListStorage would leave nested keys uncompressed.
     write_seconds: float = 0.0
-    batch_seconds: list[float] = field(default_factory=list)
+    add_seconds: list[float] = field(default_factory=list)
+    batch_seconds: dict[int, list[float]] = field(default_factory=dict)
     errors: list[float] = field(default_factory=list)
 
     def extend(self, batch: TensorDict) -> None:
         batch = batch.flatten_keys() if self.flat else batch
         self.write_seconds += timed(self.buffer.extend, batch)[0]
 
+    def add(self, batch: TensorDict) -> None:
+        steps = (batch.flatten_keys() if self.flat else batch).unbind(0)
+        self.add_seconds.append(timed(lambda: list(map(self.buffer.add, steps)))[0] / len(steps))
+
     def sample(self, steps: TensorDict, batch_size: int, seed: int) -> None:
         torch.manual_seed(seed)
         seconds, (batch, info) = timed(self.buffer.sample, batch_size, return_info=True)
-        self.batch_seconds.append(seconds)
+        self.batch_seconds.setdefault(batch_size, []).append(seconds)
         batch = batch.to_tensordict().unflatten_keys() if self.flat else batch
         for key in "pixels", NEXT:
             got, given = batch[key], steps[key][info["index"]]
@@ -155,7 +190,7 @@ class Contestant:
             else:
                 assert torch.equal(got, given), f"{self.name} gave other pixels"
 
-    def cells(self, raw_bytes: int) -> list[str]:
+    def cells(self, raw_bytes: int, extended: int) -> list[str]:
         count, memory = len(self.buffer), memory_bytes(self.buffer.storage)
         files = self.folder.rglob("*.*") if self.folder else ()
         disk = sum(path.stat().st_size for path in files)
@@ -165,8 +200,9 @@ class Contestant:
             f"{memory / count:,.0f}",
             f"{disk / count:,.0f}",
             f"{raw_bytes / (memory + disk):.1f}x",
-            f"{count / self.write_seconds:,.0f}",
-            f"{1000 * statistics.median(self.batch_seconds[1:]):.1f}",
+            f"{extended / self.write_seconds:,.0f}",
+            f"{1e6 * statistics.median(self.add_seconds):,.0f}",
+            *(f"{1000 * statistics.median(each[1:]):.1f}" for each in self.batch_seconds.values()),
             f"{10 * math.log10(255**2 / error):.1f} dB" if error else "exact",
         ]
 
@@ -191,15 +227,21 @@ def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
     workload = WORKLOADS[name]
     steps = load_steps(name, args.steps or workload.steps, args.folder)
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        codings = args.coding or [workload.coding]
+        codings = args.coding or list(workload.codings)
         everyone = contestants(len(steps), codings, Path(scratch), args.threads)
-        for batch in steps.split(args.extend_size):
+        extended = len(steps) * 3 // 4
+        for batch in steps[:extended].split(args.extend_size):
             for one in everyone:
                 one.extend(batch)
-        for seed in range(args.batches + 1):
+        for batch in steps[extended:].split(32):
             for one in everyone:
-                one.sample(steps, args.batch_size, seed)
-        return [[name, *one.cells(memory_bytes(everyone[0].buffer.storage))] for one in everyone]
+                one.add(batch)
+        for size in BATCH_SIZES:
+            for seed in range(args.batches + 1):
+                for one in everyone:
+                    one.sample(steps, size, seed)
+        raw_bytes = memory_bytes(everyone[0].buffer.storage)
+        return [[name, *one.cells(raw_bytes, extended)] for one in everyone]
 
 
 def parse_coding(text: str) -> dict[str, Any]:
@@ -213,9 +255,8 @@ def main() -> None:
     parser.add_argument(
         "--coding", action="append", type=parse_coding, help="recorder options: key=value,..."
     )
-    parser.add_argument("--steps", type=int, help="by default 1,024 to 4,096")
+    parser.add_argument("--steps", type=int, help="by default 1,024 or 2,048")
     parser.add_argument("--extend-size", type=int, default=256, help="steps in each extend")
-    parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--batches", type=int, default=15)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="for frames (700 MB)")
@@ -225,7 +266,8 @@ def main() -> None:
 
     torch.set_num_threads(args.threads)
     print(f"{machine()}\nThreads: {args.threads}. Bytes are per step.\n")
-    columns = ["Workload", "Buffer", "Memory", "Disk", "Smaller", "Steps/s", "Batch ms", "Pixels"]
+    columns = ["Workload", "Buffer", "Memory", "Disk", "Smaller", "Steps/s", "Add, us"]
+    columns += [*(f"{size} steps, ms" for size in BATCH_SIZES), "Pixels"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in args.workloads or WORKLOADS:
         for cells in measure(name, args):

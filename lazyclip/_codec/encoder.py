@@ -18,7 +18,7 @@ from lazyclip._codec.shortage import raise_if_short
 from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import BackendError, UsageError
 
-_HIGHEST_CRF = {"h264": 51, "vp9": 63, "ffv1": None}
+_HIGHEST_CRF = {"h264": 51, "vp9": 63, "ffv1": None, "delta": None}
 _LIMITED_RANGE, _FULL_RANGE, _BT601 = 1, 2, 6
 # Encoders spend more bits on frames that show for longer. Players go by the container's rate.
 _LOSSY_FPS = 30
@@ -132,7 +132,8 @@ def _avc_record(annex_b: bytes) -> bytes:
 class Encoder:
     """Starts with a keyframe. Held by one thread at a time."""
 
-    def __init__(self, coding: Coding, picture: Picture) -> None:
+    def __init__(self, coding: Coding, picture: Picture, packed: bool = False) -> None:
+        self._picture, self._packed = picture, packed
         setup = EncoderSetup(coding.codec, coding.crf, coding.keyframe_interval, picture, live=True)
         self._setup, self._count = setup, 0
         try:
@@ -161,8 +162,14 @@ class Encoder:
             color_range=context.color_range,
         )
 
-    def encode(self, planes: np.ndarray) -> tuple[bytes, bool]:
-        """The packet of a `[C, H, W]` frame, and whether it is a keyframe."""
+    def encode(self, samples: bytes) -> tuple[bytes, bool]:
+        """The packet of a frame, and whether it is a keyframe. If `packed`, it is `[H, W, C]`."""
+        height, width, _, dtype, *_ = self._picture
+        planes = np.frombuffer(samples, dtype)
+        if self._packed:
+            planes = planes.reshape(height, width, -1).transpose(2, 0, 1)
+        else:
+            planes = planes.reshape(-1, height, width)
         frame = self._setup.frame(planes)
         frame.pts = self._count
         self._count += 1

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from lazyclip._codec import decoders, geometry
+from lazyclip._codec import decoders, delta, geometry
 from lazyclip._codec.base import CodecError, UnknownColours
 from lazyclip._codec.pyav import PyAVDecoder
 from lazyclip._codec.torchcodec import TorchCodecDecoder
@@ -104,7 +104,7 @@ class _Attempt:
                 no_fork(),
                 decoders.borrow(*opening, reusable=index.reusable) as loop,
             ):
-                runs = loop.decode(*arguments)
+                runs = loop.decode(*arguments, self._batches.packed)
             runs_by_loop()[NATIVE] += runs
 
     def _in_python(self, video: Video, task: FetchedRun, loop: str, packed: bool) -> Iterator[Any]:
@@ -119,6 +119,8 @@ class _Attempt:
             )
             if loop != PYAV:
                 opening = (TorchCodecDecoder, index.codec, batches.device if on_gpu else "cpu")
+        if index.codec.name == delta.NAME:
+            opening = (delta.DeltaDecoder, index.codec, picture)
         if not task.fetch.in_pieces:
             task.fetch.load()  # Before the run's packets are looked at: it may amend them.
         with (

@@ -1,8 +1,9 @@
 /* The native loop: reads, checks, decodes, converts and writes rows, without the GIL.
  *
  * It includes no FFmpeg header. native.py hands it the functions of the FFmpeg that PyAV loaded,
- * and proves the offsets below before a user's frame depends on them. A run that fails for any
- * reason is only left unmarked: the PyAV loop then takes it, and explains what is wrong. */
+ * and proves the offsets below before a user's frame depends on them. For the delta codec it hands
+ * over zstd's. A run that fails for any reason is only left unmarked: the Python loop then takes
+ * it, and explains what is wrong. */
 
 /* No "#" formats, and no Py_RETURN_NONE: with a later Python's headers they fail on 3.11. */
 #define Py_LIMITED_API 0x030B0000
@@ -50,6 +51,11 @@ static struct {
     int64_t flags, color_range, colorspace, decode_errors;
 } av;
 
+typedef struct {
+    void *(*create)(void);
+    size_t (*free)(void *), (*decompress)(void *, void *, size_t, const void *, size_t);
+} Zstd;
+
 /* The tables of plan.py. */
 typedef struct { int64_t video, offset, length, first_run, stop_run; } Read;
 typedef struct { int64_t first_packet, stop_packet, first_output, stop_output; } Run;
@@ -68,6 +74,12 @@ typedef struct {
     Kind kind;
     int route;
     Scratch bytes, colours, upright, narrow;
+    /* For the delta codec, in place of the above but `bytes`. */
+    Zstd zstd;
+    void *inflater;
+    int packed;
+    int64_t table_bytes;
+    Scratch tables, last, change;
 } Decoder;
 
 typedef struct {
@@ -76,7 +88,7 @@ typedef struct {
     PyThreadState *thread;
     int channels, item, turns, mirrored, height, width, out_height, out_width;
     Filter rows, columns;
-    Py_buffer reads, runs, packets, outputs, done, taken, paths, data, *batches;
+    Py_buffer reads, runs, packets, outputs, done, taken, paths, data, packed, *batches;
     Py_ssize_t path_bytes, batch_count;
     int64_t frame_bytes;
 } Job;
@@ -250,6 +262,53 @@ static int convert(Job *job, uint8_t *row) {
 
 /* ---- From a plan to decoded frames ---- */
 
+static uint8_t *row_of(const Job *job, Output output) {
+    if (!within(output.batch, 1, job->batch_count)) return NULL;
+    const Py_buffer *batch = &job->batches[output.batch];
+    if (!within(output.row, 1, batch->len / job->frame_bytes)) return NULL;
+    return (uint8_t *)batch->buf + output.row * job->frame_bytes;
+}
+
+/* Copy `count` samples that lie `step` apart, or look them up in a table. */
+static inline void copy_samples(uint8_t *restrict to, const uint8_t *from, const uint8_t *table,
+                                int64_t count, int64_t step, int64_t item) {
+    if (table) for (int64_t i = 0; i < count; i++) memcpy(to + i * item, table + from[i * step] * item, item);
+    else if (step == 1) memcpy(to, from, count * item);
+    else for (int64_t i = 0; i < count; i++) memcpy(to + i * item, from + i * step * item, item);
+}
+
+/* The format is in _codec/delta.py. *table is that of the packet before, or -1. */
+static int undo_delta(Job *job, const uint8_t *bytes, Packet packet, int *table, int64_t *next,
+                      int64_t stop) {
+    Decoder *d = job->decoder;
+    int keyframe = bytes[0] >> 7, number = bytes[0] & 0x7F;
+    int64_t item = job->item, samples = job->frame_bytes / item;
+    int64_t size = number ? samples : job->frame_bytes;
+    if ((!keyframe && number != *table) || number * 256 * item > d->table_bytes) return 0;
+    uint8_t *last = reserve(&d->last, job->frame_bytes), *change = reserve(&d->change, size);
+    if (!last || !change || d->zstd.decompress(d->inflater, keyframe ? last : change, size, bytes + 1,
+                                               packet.size - 1) != (size_t)size) return 0;
+    if (!keyframe) for (int64_t i = 0; i < size; i++) last[i] ^= change[i];
+    *table = number;
+    const uint8_t *values = number ? d->tables.data + (number - 1) * 256 * item : NULL;
+    for (const Output *outputs = job->outputs.buf; *next < stop && outputs[*next].rank == packet.rank; ++*next) {
+        Output output = outputs[*next];
+        uint8_t *row = row_of(job, output);
+        if (!row) return 0;
+        int packed = output.batch < job->packed.len && ((char *)job->packed.buf)[output.batch];
+        if (packed && !d->packed) return 0;
+        int64_t planes = d->packed && !packed ? job->channels : 1, count = samples / planes;
+        for (int64_t c = 0; c < planes; c++, row += count * item) {
+            const uint8_t *from = last + c * (number ? 1 : item);
+            /* With a constant size, each sample is one move. */
+            if (item == 1) copy_samples(row, from, values, count, planes, 1);
+            else if (item == 4) copy_samples(row, from, values, count, planes, 4);
+            else copy_samples(row, from, values, count, planes, item);
+        }
+    }
+    return 1;
+}
+
 /* Take every frame that the codec has ready, and write those that outputs from *next want. */
 static int receive(Job *job, int64_t *next, int64_t stop, int64_t *latest) {
     void *frame = job->decoder->frame;
@@ -262,11 +321,8 @@ static int receive(Job *job, int64_t *next, int64_t stop, int64_t *latest) {
         if (rank < *latest) return 0;
         *latest = rank;
         for (uint8_t *first = NULL; *next < stop && outputs[*next].rank == rank; ++*next) {
-            Output output = outputs[*next];
-            if (!within(output.batch, 1, job->batch_count)) return 0;
-            const Py_buffer *batch = &job->batches[output.batch];
-            if (!within(output.row, 1, batch->len / job->frame_bytes)) return 0;
-            uint8_t *row = (uint8_t *)batch->buf + output.row * job->frame_bytes;
+            uint8_t *row = row_of(job, outputs[*next]);
+            if (!row) return 0;
             if (first) memmove(row, first, job->frame_bytes);
             else if (!convert(job, first = row)) return 0;
         }
@@ -281,7 +337,8 @@ static int decode_run(Job *job, Run run, const uint8_t *data, int64_t offset, in
     if (!spans(run.first_packet, run.stop_packet, COUNT(job->packets, Packet)) ||
         !spans(next, run.stop_output, COUNT(job->outputs, Output)) ||
         run.stop_output > job->done.len) return 0;
-    av.flush(context);
+    int table = -1;
+    if (context) av.flush(context);
     for (int64_t at = run.first_packet; at < run.stop_packet; at++) {
         Packet packet = ((Packet *)job->packets.buf)[at];
         if (packet.flags & SKIPPED) continue;
@@ -289,6 +346,10 @@ static int decode_run(Job *job, Run run, const uint8_t *data, int64_t offset, in
             packet.offset < offset || !within(packet.offset - offset, packet.size, length)) return 0;
         const uint8_t *bytes = data + (packet.offset - offset);
         if (packet.crc >= 0 && (int64_t)av.crc32(0, bytes, packet.size) != packet.crc) return 0;
+        if (!context) {
+            if (!undo_delta(job, bytes, packet, &table, &next, run.stop_output)) return 0;
+            continue;
+        }
         /* The packet owns no buffer, so FFmpeg makes a padded copy. */
         FIELD(const uint8_t *, sent, PACKET_DATA) = bytes;
         FIELD(int, sent, PACKET_SIZE) = (int)packet.size;
@@ -296,7 +357,8 @@ static int decode_run(Job *job, Run run, const uint8_t *data, int64_t offset, in
         FIELD(int, sent, PACKET_FLAGS) = packet.flags & KEY;
         if (av.send(context, sent) || !receive(job, &next, run.stop_output, &latest)) return 0;
     }
-    if (av.send(context, NULL) || !receive(job, &next, run.stop_output, &latest)) return 0;
+    if (context && (av.send(context, NULL) || !receive(job, &next, run.stop_output, &latest)))
+        return 0;
     if (next < run.stop_output) return 0;
     memset((char *)job->done.buf + run.first_output, 1, run.stop_output - run.first_output);
     return 1;
@@ -360,11 +422,17 @@ static int job_fits(const Job *job) {
     int sides[] = {job->height, job->width, job->out_height, job->out_width};
     for (int i = 0; i < 4; i++)
         if (sides[i] < 1 || sides[i] > LONGEST_SIDE) return 0;
-    if ((job->height != job->out_height || job->width != job->out_width) &&
+    int resized = job->height != job->out_height || job->width != job->out_width;
+    if (job->decoder->inflater) {
+        if (resized || !spans(1, job->channels, LONGEST_SIDE) || !spans(1, job->item, 16) ||
+            (int64_t)job->channels * job->item * job->height * job->width > INT32_MAX) return 0;
+    } else if (job->channels == 1 ? !spans(1, job->item, 4) : job->channels != 3 || job->item != 1) {
+        return 0;
+    }
+    if (resized &&
         !(job->item == 1 && filter_fits(&job->rows, job->height, job->out_height) &&
           filter_fits(&job->columns, job->width, job->out_width))) return 0;
-    return (job->channels == 1 ? spans(1, job->item, 4) : job->channels == 3 && job->item == 1) &&
-           within(job->turns, 1, 4) && job->path_bytes > 0 && job->taken.len == 8 &&
+    return within(job->turns, 1, 4) && job->path_bytes > 0 && job->taken.len == 8 &&
            aligned(&job->taken) && aligned(&job->reads) && aligned(&job->runs) &&
            aligned(&job->packets) && aligned(&job->outputs);
 }
@@ -375,12 +443,12 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_ssize_t held = 0;
     int64_t runs = -1;
     if (!PyArg_ParseTuple(
-            arguments, "OO(iiiiiiii)(y*y*ii)(y*y*ii)y*w*y*y*y*w*y*nz*O!", &capsule, &j.choose_route,
+            arguments, "OO(iiiiiiii)(y*y*ii)(y*y*ii)y*w*y*y*y*w*y*nz*O!y*", &capsule, &j.choose_route,
             &j.channels, &j.item, &j.turns, &j.mirrored, &j.height, &j.width, &j.out_height,
             &j.out_width, &j.rows.starts, &j.rows.weights, &j.rows.taps, &j.rows.shift,
             &j.columns.starts, &j.columns.weights, &j.columns.taps, &j.columns.shift, &j.reads,
             &j.taken, &j.runs, &j.packets, &j.outputs, &j.done, &j.paths, &j.path_bytes, &j.data,
-            &PyTuple_Type, &batches)) return NULL;
+            &PyTuple_Type, &batches, &j.packed)) return NULL;
     j.batch_count = PyTuple_Size(batches);
     if (!(j.batches = calloc(j.batch_count + 1, sizeof(Py_buffer)))) PyErr_NoMemory();
     while (j.batches && held < j.batch_count &&
@@ -394,7 +462,7 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
     }
     Py_buffer *views[] = {&j.rows.starts, &j.rows.weights, &j.columns.starts, &j.columns.weights,
                           &j.reads, &j.taken, &j.runs, &j.packets, &j.outputs, &j.done, &j.paths,
-                          &j.data};
+                          &j.data, &j.packed};
     for (size_t i = 0; i < sizeof views / sizeof *views; i++) PyBuffer_Release(views[i]);
     while (held--) PyBuffer_Release(&j.batches[held]);
     free(j.batches);
@@ -406,7 +474,29 @@ static void close_decoder(PyObject *capsule) {
     av.free_context(&d->context), av.free_packet(&d->packet), av.free_frame(&d->frame);
     av.free_scaler(d->scaler);
     free(d->bytes.data), free(d->colours.data), free(d->upright.data), free(d->narrow.data);
+    if (d->inflater) d->zstd.free(d->inflater);
+    free(d->tables.data), free(d->last.data), free(d->change.data);
     free(d);
+}
+
+static PyObject *open_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *functions, *tables;
+    Py_ssize_t size, table_bytes;
+    int packed;
+    if (!PyArg_ParseTuple(arguments, "y#y#p", &functions, &size, &tables, &table_bytes, &packed))
+        return NULL;
+    Decoder *d = av.open && size == sizeof(Zstd) ? calloc(1, sizeof *d) : NULL;
+    if (!d) Py_RETURN_NONE;
+    PyObject *capsule = PyCapsule_New(d, "decoder", close_decoder);
+    if (!capsule) return free(d), NULL;
+    memcpy(&d->zstd, functions, size);
+    d->packed = packed, d->table_bytes = table_bytes;
+    if ((d->inflater = d->zstd.create()) && reserve(&d->tables, table_bytes)) {
+        memcpy(d->tables.data, tables, table_bytes);
+        return capsule;
+    }
+    Py_DECREF(capsule);
+    Py_RETURN_NONE;
 }
 
 static PyObject *open_decoder(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -447,6 +537,7 @@ static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *table) {
 static PyMethodDef methods[] = {
     {"bind", bind, METH_O, "Take FFmpeg's functions, and the offsets that move."},
     {"open_decoder", open_decoder, METH_VARARGS, "A decoder, or None if it does not open."},
+    {"open_delta", open_delta, METH_VARARGS, "The same for the delta codec."},
     {"decode", decode, METH_VARARGS, "Decode reads. Returns the count of runs, or -1."},
     {NULL, NULL, 0, NULL},
 };

@@ -10,16 +10,18 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import importlib.util
 import math
 import struct
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import av
 import numpy as np
 
-from lazyclip._codec import geometry, pyav
+from lazyclip._codec import delta, geometry, pyav
 from lazyclip._codec.base import Codec, CodecError, Picture, UnknownColours
 from lazyclip._codec.colour import noise_frame
 from lazyclip._decode.plan import Plan, Table, table
@@ -83,8 +85,24 @@ def obstacle() -> str:
     return "" if _layout_holds() else "PyAV's FFmpeg does not lay out its frames as expected"
 
 
+@functools.cache
+def _zstd() -> bytes:
+    """zstd's functions, as `Zstd` in loop.c. Nothing if this build of zstandard hides them."""
+    names = "ZSTD_createDCtx", "ZSTD_freeDCtx", "ZSTD_decompressDCtx"
+    for module in "zstandard.backend_c", "zstandard._cffi":
+        spec = importlib.util.find_spec(module)  # Importing the second would need cffi.
+        with suppress(OSError, AttributeError):
+            library = ctypes.CDLL(spec.origin)  # type: ignore[union-attr]
+            return struct.pack(
+                "3P", *(ctypes.cast(library[n], ctypes.c_void_p).value for n in names)
+            )
+    return b""
+
+
 def takes(video: Video, size: Size) -> bool:
     index = video.index
+    if index.codec.name == delta.NAME:
+        return size == index.picture[:2] and not obstacle() and bool(_zstd())
     plain = not index.preambles and video.values is None
     return plain and not obstacle() and (index.codec, index.picture, size) not in _refused()
 
@@ -102,22 +120,29 @@ def _filter(old: int, new: int, multiple: int) -> tuple[np.ndarray, np.ndarray, 
     return starts.ravel(), (0.5 + weights * (1 << shift)).astype(np.int16), taps, shift
 
 
+def _open(codec: Codec, picture: Picture) -> Any:
+    if codec.name == delta.NAME:
+        tables = delta.tables(picture.dtype).tobytes()
+        return _loop().open_delta(_zstd(), tables, codec.pixel_format == delta.PACKED)
+    options = pyav.safety_options(codec) | {
+        "threads": 1,
+        "video_size": f"{codec.width}x{codec.height}",
+        "pixel_format": codec.pixel_format or "none",
+        "codec_tag": int.from_bytes(codec.tag.encode(), "little", signed=True),
+        "bits_per_coded_sample": codec.bits_per_sample,
+        "color_range": codec.color_range,
+        "colorspace": codec.color_space,
+        "has_b_frames": codec.reorder_depth,
+    }
+    text = ",".join(f"{name}={value}" for name, value in options.items())
+    return _loop().open_decoder(pyav.decoder_name(codec), text, codec.extradata)
+
+
 class NativeDecoder:
     """Writes frames of one coding, picture and size. Held by one thread at a time."""
 
     def __init__(self, codec: Codec, picture: Picture, size: Size) -> None:
-        options = pyav.safety_options(codec) | {
-            "threads": 1,
-            "video_size": f"{codec.width}x{codec.height}",
-            "pixel_format": codec.pixel_format or "none",
-            "codec_tag": int.from_bytes(codec.tag.encode(), "little", signed=True),
-            "bits_per_coded_sample": codec.bits_per_sample,
-            "color_range": codec.color_range,
-            "colorspace": codec.color_space,
-            "has_b_frames": codec.reorder_depth,
-        }
-        text = ",".join(f"{name}={value}" for name, value in options.items())
-        self._handle = _loop().open_decoder(pyav.decoder_name(codec), text, codec.extradata)
+        self._handle = _open(codec, picture)
         height, width, channels, dtype, turns, mirrored = picture
         self._shape = (
             (channels, np.dtype(dtype).itemsize, turns % 4, mirrored, height, width, *size),
@@ -137,17 +162,19 @@ class NativeDecoder:
         paths: np.ndarray,
         data: memoryview | None,
         batches: Sequence[np.ndarray],
+        packed: Sequence[bool] = (),
     ) -> int:
         """Take `reads` for about 0.1 s at most, and mark their outputs `done`.
 
         Threads share the reads by counting in `taken`. A read's bytes are `data`, or else come
         from its video's place in `paths`. Returns the count of runs, which is 0 when none is left.
+        `packed` says which batches have their channels last.
         """
         tables = (reads, taken, plan.runs, plan.packets, plan.outputs, done, paths, paths.itemsize)
         runs = -1
         if self._handle is not None:
             start = (self._handle, self.choose_route, *self._shape)
-            runs = _loop().decode(*start, *tables, data, tuple(batches))
+            runs = _loop().decode(*start, *tables, data, tuple(batches), bytes(packed))
         if runs < 0:
             raise CodecError("the native loop gave up")
         return runs

@@ -30,12 +30,19 @@ class Batches:
     def __init__(self, device: torch.device, size: tuple[int, int] | None) -> None:
         self.device, self._size = device, size
         self.arrays: list[np.ndarray] = []
+        self.packed: list[bool] = []  # Which of them are `[rows, H, W, C]` instead.
 
     def size_of(self, picture: Picture) -> tuple[int, int]:
         return self._size or (picture.height, picture.width)
 
-    def add(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.arrays.append(memory.empty(shape, _NUMPY_DTYPES[dtype]))
+    def add(self, shape: tuple[int, ...], dtype: torch.dtype, packed: bool = False) -> None:
+        shape = (shape[0], *shape[2:], shape[1]) if packed else shape
+        self.arrays.append(memory.empty(shape, np.dtype(str(dtype).removeprefix("torch."))))
+        self.packed.append(packed)
+
+    def _frame(self, batch: int, row: int) -> np.ndarray:
+        frame = self.arrays[batch][row]
+        return frame.transpose(2, 0, 1) if any(self.packed[batch : batch + 1]) else frame
 
     def working(self) -> AbstractContextManager[Any]:
         """Entered by a thread while it calls `write` or `copy`."""
@@ -44,8 +51,8 @@ class Batches:
     def write(self, planes: Any, outputs: Sequence[Sequence[int]]) -> None:
         """Put one frame in several places. Each output ends with a batch and a row."""
         for *_, batch, row in outputs:
-            frame = self.arrays[batch][row]
-            if isinstance(planes, np.ndarray) and planes.flags.c_contiguous:
+            frame = self._frame(batch, row)
+            if isinstance(planes, np.ndarray) and planes.strides == frame.strides:
                 frame[...] = planes
             else:
                 for channel, plane in enumerate(planes):
@@ -53,13 +60,16 @@ class Batches:
                 planes = frame
 
     def copy(self, batch: int, row: int) -> Any:
-        return self.arrays[batch][row].copy()
+        return self._frame(batch, row).copy("K")
 
     def finish(self, dtypes: Sequence[torch.dtype], threads: int) -> list[torch.Tensor]:
-        return [
+        tensors = [
             torch.from_numpy(_cast(array, dtype, threads)).to(self.device, dtype)
             for array, dtype in zip(self.arrays, dtypes, strict=True)
         ]
+        for batch in np.flatnonzero(self.packed).tolist():
+            tensors[batch] = tensors[batch].permute(0, 3, 1, 2)
+        return tensors
 
 
 def _cast(array: np.ndarray, dtype: torch.dtype, threads: int) -> np.ndarray:
@@ -86,7 +96,7 @@ class CudaBatches(Batches):
         self._tensors: list[torch.Tensor] = []
         self._in_place: list[np.ndarray] = []
 
-    def add(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    def add(self, shape: tuple[int, ...], dtype: torch.dtype, packed: bool = False) -> None:
         self._pinned.append(torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True))
         self.arrays.append(self._pinned[-1].numpy())
         self._in_place.append(np.zeros(shape[0], bool))

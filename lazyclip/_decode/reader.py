@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lazyclip._codec import torchcodec
+from lazyclip._codec import delta, torchcodec
 from lazyclip._decode import cuda, driver, native
 from lazyclip._decode.output import Batches, CudaBatches
 from lazyclip._decode.plan import Wanted
@@ -38,6 +38,7 @@ class Request(NamedTuple):
     which: Ints
     frames: Ints
     dtype: torch.dtype | None = None
+    any_strides: bool = False  # The channels may come last in memory, if they are stored so.
 
 
 def gather(requests: Sequence[Request], threads: int | None = None) -> tuple[list[Video], Wanted]:
@@ -125,8 +126,9 @@ class Reader:
         device, picture = batches.device, video.index.picture
         if device.type == "cuda" and self.backend != "pyav" and cuda.nvdec_takes(video, device):
             return driver.NVDEC
+        ours = video.index.codec.name == delta.NAME
         # torchcodec can't expose float samples.
-        if self.backend == "torchcodec" and picture.dtype != "float32":
+        if self.backend == "torchcodec" and picture.dtype != "float32" and not ours:
             return driver.TORCHCODEC
         return driver.NATIVE if native.takes(video, batches.size_of(picture)) else driver.PYAV
 
@@ -146,7 +148,9 @@ class Reader:
             if len(found) > 1:
                 raise _mixed({frame_type: video.name for frame_type, video in found.items()})
             shape, own = next(iter(found), ((3, *(self.size or (0, 0))), torch.uint8))
-            layouts.append(((len(request.frames), *shape), own))
+            stored = {videos[number].index.codec.pixel_format for number in used}
+            packed = request.any_strides and stored == {delta.PACKED}
+            layouts.append(((len(request.frames), *shape), own, packed))
             dtypes.append(request.dtype or own)
             nbytes += len(request.frames) * math.prod(shape) * dtypes[-1].itemsize
         subject = f"Decoding {videos[0].name if videos else 'nothing'}"

@@ -30,6 +30,7 @@ from lazyclip._runtime import memory
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import per_process, warn_once
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS, MAX_FRAMES
+from lazyclip._sources import segment_index
 from lazyclip._sources.address import FILE, UNKNOWN, Address
 from lazyclip._sources.frame_source import FrameSource, Video
 from lazyclip.errors import (
@@ -105,7 +106,7 @@ def _build_index(source: Source, stream: int | None, stamp: Stamp, may_scan: boo
         return scan_copy(source, stream) if index is None and may_scan else index
     if not may_scan:
         return None
-    index = scan(source, stream)
+    index = segment_index.of_delta_file(source) or scan(source, stream)
     if source.stamp() != stamp:
         raise VideoChangedError(
             f"{source.name} changed while it was being indexed. Wait until it is fully written."

@@ -11,12 +11,12 @@ from lazyclip._sources.address import DEPTH_FILE, FILE, RECORDING, TABLE_IMAGES,
 from lazyclip._sources.depth import open_depth
 from lazyclip._sources.frame_source import FrameSource
 from lazyclip._sources.images import ImageColumn
-from lazyclip._sources.recording import Recording
+from lazyclip._sources.recording import open_recording
 from lazyclip.errors import UsageError
 
 _OPENERS: dict[int, Callable[[Address], FrameSource]] = {
     FILE: catalog.open_file,
-    RECORDING: Recording,
+    RECORDING: open_recording,
     DEPTH_FILE: open_depth,
     TABLE_IMAGES: ImageColumn,
 }

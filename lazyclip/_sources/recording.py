@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyclip._index.index import KEY, Index, Ints
+from lazyclip._index.index import Ints
 from lazyclip._io import paths
 from lazyclip._io.locate import open_source
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import per_process
-from lazyclip._sources import folder_lock, segment_index
+from lazyclip._sources import catalog, folder_lock, segment_index
 from lazyclip._sources.address import Address
 from lazyclip._sources.frame_source import FrameSource, Video
 from lazyclip._sources.track import INDEX, VIDEO, track_at
@@ -33,35 +31,17 @@ class _Segment(Video):
 _segments = per_process(lambda: Lru[_Segment](128 << 20), inherited=True)
 
 
-@functools.lru_cache(maxsize=8)
-def _counting(below: int) -> Ints:
-    return np.arange(below)
-
-
 def _load(path: str, fps: float) -> _Segment:
-    source = open_source(path + INDEX)
-    codec, picture, entries = segment_index.parse(source.read(0, source.stamp().size), path)
-    flags = entries["place"].astype(np.uint8)
-    keys = np.flatnonzero(flags & segment_index.KEYFRAME)
-    numbers = _counting(1 << len(entries).bit_length())[: len(entries)]
-    index = Index(
-        codec,
-        picture,
-        1 / Fraction(fps),
-        offsets=(entries["place"] >> 8).astype(np.int64),
-        sizes=entries["size"].astype(np.uint32),
-        checksums=entries["crc"].astype(np.uint32),
-        flags=(flags & segment_index.KEYFRAME) * np.uint8(KEY),
-        ranks=numbers,
-        packets=numbers,
-        ticks=numbers,
-        entry_packets=keys,
-        entry_frames=keys,
-        container="matroska",
-        rate=fps,
-    )
-    starts = np.flatnonzero(flags & segment_index.EPISODE_START)
+    index, starts = segment_index.load(path, fps)
     return _Segment(open_source(path + VIDEO), index, episode_starts=starts)
+
+
+def open_recording(address: Address) -> FrameSource:
+    """Rows of one track that differ only in where their next frame is share a source."""
+    common = track_at(address).address()
+    source = catalog.opened().get(common) or Recording(common)
+    catalog.keep_open(common, source)
+    return source
 
 
 class Recording(FrameSource):
@@ -127,7 +107,8 @@ class Recording(FrameSource):
         return super().resolve(frames)
 
     def _by_segment(self, frames: Ints) -> Iterator[slice]:
-        cuts = np.flatnonzero(np.diff(frames // self._track.segment_frames)) + 1
+        numbers = frames // self._track.segment_frames
+        cuts = (numbers[1:] != numbers[:-1]).nonzero()[0] + 1
         edges = [0, *cuts.tolist(), len(frames)]
         return map(slice, edges, edges[1:])
 

@@ -8,19 +8,33 @@ and a check on the entry itself (4). The index ends at the first entry that fail
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import hashlib
 import json
 import os
+import re
 import struct
 import zlib
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
+from lazyclip._codec import delta
 from lazyclip._codec.base import Codec, Picture
+from lazyclip._index.index import KEY, Index, Ints, digest_of
+from lazyclip._io.locate import open_source
+from lazyclip._io.source import Source
 from lazyclip._runtime.versions import refuse_newer
-from lazyclip._sources.track import INDEX, VERSION, VIDEO
-from lazyclip.errors import DamagedVideoError
+from lazyclip._sources.track import INDEX, VIDEO
+from lazyclip.errors import DamagedVideoError, VideoNotFoundError
+
+# Segments that version 1 can describe are still written in it.
+_DELTA_VERSION = 2
+# Matroska's name for the delta codec. Like the signature, it lies in a file's first bytes.
+DELTA_ID, _HEAD_BYTES = b"V_LAZYCLIP/DELTA", 512
+_FRAME_DURATION = re.compile(rb"\x23\xe3\x83[\x81-\x88](.{1,8})\x86\x90" + DELTA_ID, re.DOTALL)
 
 KEYFRAME, EPISODE_START = 1, 2
 ENTRY = np.dtype([("place", "<u8"), ("size", "<u4"), ("crc", "<u4"), ("check", "<u4")])
@@ -29,7 +43,8 @@ ENTRY = np.dtype([("place", "<u8"), ("size", "<u4"), ("crc", "<u4"), ("check", "
 _PLAIN = ("width", "height", "pixel_format", "color_range")
 _MAGIC = b"lazyclip"
 _HEAD = struct.Struct("<8sIII")
-_WEIGHTS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], np.uint32)
+_ENTRY = struct.Struct("<QIII")
+_WEIGHTS = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)
 
 
 class Unwritten(DamagedVideoError):
@@ -49,7 +64,7 @@ def is_ours(path: str) -> bool:
             return False
         try:
             with open(name, "rb") as file:
-                head = file.read(512)
+                head = file.read(_HEAD_BYTES)
         except FileNotFoundError:
             head = b""
         except OSError:
@@ -70,22 +85,26 @@ def pack_header(path: str, codec: Codec, picture: Picture) -> bytes:
         "dtype": picture.dtype,
     }
     text = json.dumps(fields).encode()
-    return _HEAD.pack(_MAGIC, VERSION, len(text), zlib.crc32(text)) + text
+    version = _DELTA_VERSION if codec.name == delta.NAME else 1
+    return _HEAD.pack(_MAGIC, version, len(text), zlib.crc32(text)) + text
 
 
-def _checks(entries: np.ndarray, first: int) -> np.ndarray:
+def _checks(entries: np.ndarray) -> np.ndarray:
     words = entries.view("<u4").reshape(-1, 5)[:, :4]
-    return words @ _WEIGHTS + np.arange(first + 1, first + 1 + len(entries), dtype=np.uint32)
+    return words @ np.array(_WEIGHTS, np.uint32) + np.arange(1, len(entries) + 1, dtype=np.uint32)
 
 
 def pack_entries(
     first: int, offsets: Sequence[int], packets: Sequence[bytes], flags: Sequence[int]
 ) -> bytes:
     """Entries for a segment's frames from number `first` on."""
-    rows = zip(offsets, packets, flags, strict=True)
-    entries = np.array([(at << 8 | flag, len(p), zlib.crc32(p), 0) for at, p, flag in rows], ENTRY)
-    entries["check"] = _checks(entries, first)
-    return entries.tobytes()
+    a, b, c, d = _WEIGHTS
+    entries = []
+    for number, (at, packet, flag) in enumerate(zip(offsets, packets, flags, strict=True), first):
+        place, size, crc = at << 8 | flag, len(packet), zlib.crc32(packet)
+        check = place * a + (place >> 32) * b + size * c + crc * d + number + 1
+        entries.append(_ENTRY.pack(place, size, crc, check & 0xFFFFFFFF))
+    return b"".join(entries)
 
 
 def parse(data: bytes, path: str) -> tuple[Codec, Picture, np.ndarray]:
@@ -94,7 +113,7 @@ def parse(data: bytes, path: str) -> tuple[Codec, Picture, np.ndarray]:
     magic, version, length, crc = _HEAD.unpack_from(data.ljust(_HEAD.size, b"\0"))
     text = data[_HEAD.size : _HEAD.size + length]
     if magic == _MAGIC:
-        refuse_newer(path + INDEX, version, VERSION)
+        refuse_newer(path + INDEX, version, _DELTA_VERSION)
     whole = magic == _MAGIC and length and zlib.crc32(text) == crc
     fields = json.loads(text) if whole else {}
     if fields.get("signature") != signature(path).hex():
@@ -103,8 +122,58 @@ def parse(data: bytes, path: str) -> tuple[Codec, Picture, np.ndarray]:
         )
     start = _HEAD.size + length
     entries = np.frombuffer(data, ENTRY, (len(data) - start) // ENTRY.itemsize, start)
-    failed = np.flatnonzero(entries["check"] != _checks(entries, 0))
+    failed = np.flatnonzero(entries["check"] != _checks(entries))
     plain = {name: fields[name] for name in _PLAIN}
     codec = Codec(fields["codec"], extradata=bytes.fromhex(fields["extradata"]), **plain)
     picture = Picture(codec.height, codec.width, fields["channels"], fields["dtype"])
     return codec, picture, entries[: failed[0]] if len(failed) else entries
+
+
+@functools.lru_cache(maxsize=8)
+def _counting(below: int) -> Ints:
+    return np.arange(below)
+
+
+def load(path: str, fps: float) -> tuple[Index, Ints]:
+    """A segment's index, and the first frames of its episodes."""
+    source = open_source(path + INDEX)
+    codec, picture, entries = parse(source.read(0, source.stamp().size), path)
+    flags = entries["place"].astype(np.uint8)
+    keys = np.flatnonzero(flags & KEYFRAME)
+    numbers = _counting(1 << len(entries).bit_length())[: len(entries)]
+    index = Index(
+        codec,
+        picture,
+        1 / Fraction(fps),
+        offsets=(entries["place"] >> 8).astype(np.int64),
+        sizes=entries["size"].astype(np.uint32),
+        checksums=entries["crc"].astype(np.uint32),
+        flags=(flags & KEYFRAME) * np.uint8(KEY),
+        ranks=numbers,
+        packets=numbers,
+        ticks=numbers,
+        entry_packets=keys,
+        entry_frames=keys,
+        container="matroska",
+        rate=fps,
+    )
+    starts = np.flatnonzero(flags & EPISODE_START)
+    return index, starts
+
+
+def of_delta_file(source: Source) -> Index | None:
+    """The index of a delta segment that is opened as a video, which FFmpeg could not scan."""
+    found = source.name.endswith(VIDEO) and _FRAME_DURATION.search(source.read(0, _HEAD_BYTES))
+    if not found:
+        return None
+    path = source.name.removesuffix(VIDEO)
+    try:
+        index, _ = load(path, round(1e9 / int.from_bytes(found[1], "big"), 4))
+    except VideoNotFoundError:
+        raise VideoNotFoundError(
+            f"{source.name} is a delta segment, which can't be read without {path}{INDEX}. "
+            "Keep the two together, under the names that they were recorded with."
+        ) from None
+    if not len(index):
+        raise Unwritten(f"{path}{INDEX} lists no frame, as after a crash. Restore the file.")
+    return dataclasses.replace(index, digest=digest_of(index.checksums))

@@ -4,6 +4,12 @@ A reference's address holds the folder as its path, the track's id as its finger
 extra, little-endian:
 
     version (1) | layout (1) | has next (1) | frames per segment (4) | fps (4) | run (8) | label
+
+Version 2 is written only where version 1 won't do. Its second byte says whether frames are
+bfloat16, and before the label it has:
+
+    distance (4) | apart (1) | margin (4) | depth (1) | axis (1) | how many dimensions come before
+    the height (1) | how many before and after (1) | those dimensions (4 each)
 """
 
 from __future__ import annotations
@@ -20,14 +26,12 @@ from lazyclip._sources.address import RECORDING, Address
 VERSION = 1
 VIDEO, INDEX = ".mkv", ".idx"
 
-# How the caller laid out a frame. References hold these values.
-CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS = range(3)
-
 # In hex digits. Copies of one transform share the start of their run, and a track's id starts
 # with that of the process that wrote it.
 FAMILY_DIGITS, WRITER_DIGITS = 8, 10
 
-_EXTRA = struct.Struct("<BB?If8s")
+_EXTRA_VERSION = 2
+_EXTRA, _MORE = struct.Struct("<BB?If8s"), struct.Struct("<I?IBBBB")
 _LABEL_LENGTH = 24
 _NAME = re.compile(r"(\w+)-([0-9a-f]{16})-([0-9a-f]{16})-(\d{6,})\.idx", re.ASCII)
 
@@ -44,6 +48,29 @@ class Segment(NamedTuple):
     number: int
 
 
+class Layout(NamedTuple):
+    """How an observation is made of a track's frames."""
+
+    # One frame's dimensions before its height and after its width. A sole one is -1: the channels.
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    # An observation is this many consecutive frames, joined along `axis`.
+    depth: int = 1
+    axis: int = 0
+    bfloat16: bool = False  # Its frames are stored as float32.
+
+
+CHANNELS_FIRST = Layout(before=(-1,))
+_PLAIN_LAYOUTS = (CHANNELS_FIRST, Layout(after=(-1,)), Layout())
+
+
+class Next(NamedTuple):
+    """Where a row's next observation is."""
+
+    distance: int = 1  # In frames of the track.
+    apart: bool = False  # It lies outside the row's episode, and has no history of its own.
+
+
 class Track(NamedTuple):
     folder: str
     label: str
@@ -51,12 +78,22 @@ class Track(NamedTuple):
     id: str
     segment_frames: int
     fps: float
-    layout: int
+    layout: Layout
     has_next: bool
+    margin: int = 0  # A row's stacks lie within this many frames of its own. 0: its next is next.
 
-    def address(self) -> Address:
-        run = bytes.fromhex(self.run)
-        extra = _EXTRA.pack(VERSION, self.layout, self.has_next, self.segment_frames, self.fps, run)
+    def address(self, following: Next = Next()) -> Address:  # noqa: B008
+        layout, run = self.layout, bytes.fromhex(self.run)
+        common = self.has_next, self.segment_frames, self.fps, run
+        if layout in _PLAIN_LAYOUTS and not self.margin:
+            assert following == Next()
+            extra = _EXTRA.pack(1, _PLAIN_LAYOUTS.index(layout), *common)
+        else:
+            sides = (*layout.before, *layout.after)
+            extra = _EXTRA.pack(2, layout.bfloat16, *common)
+            counts = layout.depth, layout.axis, len(layout.before), len(sides)
+            extra += _MORE.pack(*following, self.margin, *counts)
+            extra += struct.pack(f"<{len(sides)}i", *sides)
         extra += self.label.encode()
         return Address(self.folder, None, bytes.fromhex(self.id), kind=RECORDING, extra=extra)
 
@@ -66,11 +103,23 @@ class Track(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 12)
+def unpack(address: Address) -> tuple[Track, Next]:
+    extra, at = address.extra, _EXTRA.size
+    refuse_newer(f"The recording in {address.path}", extra[0], _EXTRA_VERSION)
+    version, form, has_next, segment_frames, fps, run = _EXTRA.unpack_from(extra)
+    if version == 1:
+        layout, following, margin = _PLAIN_LAYOUTS[form], Next(), 0
+    else:
+        distance, apart, margin, depth, axis, before, count = _MORE.unpack_from(extra, at)
+        sides = struct.unpack_from(f"<{count}i", extra, at + _MORE.size)
+        layout = Layout(sides[:before], sides[before:], depth, axis, bool(form))
+        following, at = Next(distance, apart), at + _MORE.size + 4 * count
+    names = address.path, extra[at:].decode(), run.hex(), address.fingerprint.hex()
+    return Track(*names, segment_frames, fps, layout, has_next, margin), following
+
+
 def track_at(address: Address) -> Track:
-    refuse_newer(f"The recording in {address.path}", address.extra[0], VERSION)
-    _, layout, has_next, segment_frames, fps, run = _EXTRA.unpack_from(address.extra)
-    label, track = address.extra[_EXTRA.size :].decode(), address.fingerprint.hex()
-    return Track(address.path, label, run.hex(), track, segment_frames, fps, layout, has_next)
+    return unpack(address)[0]
 
 
 class Listed(NamedTuple):

@@ -47,7 +47,11 @@ def segments_of(data: Any, reach: int) -> dict[Segment, Track]:
             track = _track_of(record, rows, track_id) if track_id else None
             if track is None:
                 continue
-            low, high = lows[rows] // track.segment_frames, highs[rows] // track.segment_frames
+            low, high = lows[rows], highs[rows]
+            if track.margin:
+                low = np.maximum(np.minimum(low, frames[rows] - track.margin), 0)
+                high = frames[rows] + track.margin + reach
+            low, high = low // track.segment_frames, high // track.segment_frames
             spans = range(int((high - low).max()) + 1)
             numbers = np.unique([np.minimum(low + step, high) for step in spans])
             found |= {Segment(track.id, number): track for number in numbers.tolist()}

@@ -9,8 +9,9 @@ import struct
 from collections.abc import Sequence
 
 from lazyclip._codec.base import Codec
+from lazyclip._sources.segment_index import DELTA_ID
 
-_CODEC_IDS = {"h264": b"V_MPEG4/ISO/AVC", "vp9": b"V_VP9", "ffv1": b"V_FFV1"}
+_CODEC_IDS = {"h264": b"V_MPEG4/ISO/AVC", "vp9": b"V_VP9", "ffv1": b"V_FFV1", "delta": DELTA_ID}
 _SEGMENT, _UNKNOWN_SIZE = bytes.fromhex("18538067"), bytes.fromhex("01ffffffffffffff")
 _CUES = 0x1C53BB6B
 _LONGEST_CLUSTER_MS = 2**15 - 1

@@ -7,12 +7,12 @@ entries will go. Readers see nothing until `commit` fills those in.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from lazyclip._codec import delta
 from lazyclip._codec.base import Codec, Picture
 from lazyclip._codec.encoder import Coding, Encoder
 from lazyclip._sources import segment_index
@@ -78,21 +78,29 @@ class _Staged:
 
 
 class TrackWriter:
-    def __init__(self, track: Track, picture: Picture, coding: Coding) -> None:
-        self.track, self.address = track, track.address()
+    def __init__(self, track: Track, picture: Picture, packed: bool, coding: Coding) -> None:
+        self.track, self.address = track, functools.cache(track.address)
         self.length = 0
-        self._picture, self._coding = picture, coding
-        self._encoder: Encoder | None = None
+        self._picture, self._packed, self._coding = picture, packed, coding
+        self._encoder: Encoder | delta.DeltaEncoder | None = None
         self._open: _Files | None = None
         self._staged: list[_Staged] = []
 
-    def stage(self, frames: Sequence[np.ndarray], episode_starts: set[int]) -> None:
-        """Write `[C, H, W]` frames. `episode_starts` holds frame numbers within the track."""
+    def _new_encoder(self) -> Encoder | delta.DeltaEncoder:
+        if self._coding.codec == delta.NAME:
+            return delta.DeltaEncoder(self._picture, self._packed, self._coding.keyframe_interval)
+        return Encoder(self._coding, self._picture, self._packed)
+
+    def stage(self, frames: Sequence[bytes], episode_starts: set[int], rests: bool) -> None:
+        """Write frames. `episode_starts` holds frame numbers within the track.
+
+        If it then `rests`, the encoder is freed, and the next frame will be a keyframe.
+        """
         done, full = 0, self.track.segment_frames
         while done < len(frames):
             number, first = divmod(self.length + done, full)
             if self._encoder is None or not first:
-                self._encoder = Encoder(self._coding, self._picture)
+                self._encoder = self._new_encoder()
             files = self._open if first else None
             files = files or _Files(self.track.path(number), self._encoder.codec)
             packets, keys = zip(
@@ -105,6 +113,8 @@ class TrackWriter:
             ]
             self._append(files, packets, keys, flags)
             done += len(packets)
+        if rests:
+            self._encoder = None
 
     def _append(
         self, files: _Files, packets: Sequence[bytes], keys: Sequence[bool], flags: list[int]

@@ -1,177 +1,228 @@
-"""Reads a batch of steps: its frames, and the stretches in which one step follows another."""
+"""Reads a batch of steps as lanes: sequences in which each step may follow the one before."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 
-from lazyclip._codec.base import Picture
-from lazyclip._runtime.settings import MAX_FRAME_PIXELS
-from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS
 from lazyclip.errors import UsageError
 from lazyclip.transforms.entries import TRAJECTORY_KEYS, next_key
 
+# What a step's flags say of its episode. TorchRL's trainers mark the end of each batch as
+# truncated but not done, so such an episode goes on if the next frame shows that it does.
+GOES_ON, MAY_END, ENDS = range(3)
+
 _END_FLAGS = ("done", "terminated", "truncated")
+_MOST_DIMENSIONS = 8
 
 
-class Format(NamedTuple):
-    """What all the frames under one key have in common."""
+class Kind(NamedTuple):
+    """What all the observations under one key have in common."""
 
-    key: NestedKey
-    picture: Picture
-    layout: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
     has_next: bool
 
     def __str__(self) -> str:
-        height, width, channels, dtype, *_ = self.picture
-        shape = ([channels, height, width], [height, width, channels], [height, width])[self.layout]
-        return f"{self.key!r}: {dtype} {shape}, {'with' if self.has_next else 'without'} a next"
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{dtype} {list(self.shape)}, {'with' if self.has_next else 'without'} a next"
 
 
-class Camera(NamedTuple):
-    format: Format
-    frames: np.ndarray  # [B, T, C, H, W], like the next.
-    next: np.ndarray | None
+class Lane(NamedTuple):
+    """Each field has an entry for each step. The first two have such a list for each key."""
+
+    seen: list[np.ndarray]
+    next: list[np.ndarray | None]
+    ends: list[int]
+    begins: list[bool] | None
+    trajectories: list[Any] | None
+    ahead: list[int] | None  # How many steps on the next observation is, after n-step returns.
+    counts: list[int] | None  # Of steps, since the reset.
 
 
-class Stretch(NamedTuple):
-    """Steps `start` to `stop` of one row of the batch, which are consecutive in one episode."""
+@dataclass
+class Circumstances:
+    """What the recorder knows of a batch beside its contents."""
 
-    row: int
-    start: int
-    stop: int
-    trajectory: int | None
-    begins: bool  # It is known to begin an episode.
-    ends: bool
+    traj_key: NestedKey | None = None
+    # For each key with `offsets`: how many frames they look back.
+    history: Mapping[NestedKey, int] = field(default_factory=dict)
+    resized: bool = False
+    loads: int = 0  # How many checkpoints have been loaded.
+    assigned: bool = False  # The rows replace others, so they may be from any time.
+    scattered: bool = False  # They go to places that need not be neighbours.
+    # What the storage holds under a key already.
+    stored: Callable[[NestedKey], Kind | None] = lambda key: None
+    # The steps after these, which an n-step transform has seen and not yet passed on.
+    held_back: Callable[[], TensorDictBase | None] = lambda: None
 
 
-def _describe(key: NestedKey, pixels: Any, batch: torch.Size) -> tuple[Picture, int]:
-    if not isinstance(pixels, torch.Tensor) or pixels.is_nested:
-        raise UsageError(
-            f"{key!r} holds {type(pixels).__name__}, not a tensor of frames. Check in_keys."
+class _Grid:
+    """Sees any batch as `[B, T]`. Time is the dimension named "time", or else the last."""
+
+    def __init__(self, data: TensorDictBase) -> None:
+        self.data, self.batch = data, tuple(data.batch_size)
+        batch, names = self.batch or (1,), data.names if len(self.batch) > 1 else ()
+        self._last = len(batch) - 1
+        self._time = names.index("time") if "time" in names else self._last
+        self._others = (*batch[: self._time], *batch[self._time + 1 :])
+        self.shape = (math.prod(self._others), batch[self._time])
+        self._next = data.get("next", None)
+
+    def _array(self, tensor: torch.Tensor) -> np.ndarray:
+        array = tensor.numpy(force=True)
+        inner = array.shape[len(self.batch) :]
+        if self._time != self._last:
+            array = np.moveaxis(array, self._time, self._last)
+        return array.reshape(self.shape + inner)
+
+    def as_given(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each step of each lane back to the shape of the batch."""
+        if self._time != self._last:
+            values = np.moveaxis(values.reshape(*self._others, -1), -1, self._time).copy()
+        return values.reshape(self.batch)
+
+    def _kind(self, key: NestedKey, pixels: Any, has_next: bool) -> Kind:
+        if not isinstance(pixels, torch.Tensor) or pixels.is_nested:
+            raise UsageError(
+                f"{key!r} holds {type(pixels).__name__}, not a tensor of frames. Check in_keys."
+            )
+        shape = tuple(pixels.shape[len(self.batch) :])
+        if not 2 <= len(shape) <= _MOST_DIMENSIONS or 0 in shape:
+            raise UsageError(
+                f"{key!r} is {list(shape)} for each step of a batch {list(self.batch)}. A frame is "
+                f"at least [H, W], in at most {_MOST_DIMENSIONS} dimensions. Leave this key out of "
+                "in_keys, or check the batch size."
+            )
+        return Kind(shape, pixels.dtype, has_next)
+
+    def _samples(self, key: NestedKey, pixels: torch.Tensor) -> np.ndarray:
+        if pixels.dtype == torch.bfloat16:  # NumPy lacks it. A cast would not keep a NaN's bits.
+            pixels = (pixels.view(torch.int16).int() << 16).view(torch.float32)
+        try:
+            return self._array(pixels)
+        except TypeError as error:
+            raise UsageError(f"{key!r} can't be recorded: {error}. Convert it first.") from error
+
+    def camera(self, key: NestedKey) -> tuple[Kind, np.ndarray, np.ndarray | None]:
+        pixels = self.data.get(key)
+        following = None if self._next is None else self.data.get(next_key(key), None)
+        kind = self._kind(key, pixels, following is not None)
+        if following is None:
+            return kind, self._samples(key, pixels), None
+        if self._kind(next_key(key), following, True) != kind:
+            raise UsageError(
+                f"{key!r} is {pixels.dtype} {list(pixels.shape)} but {next_key(key)!r} is "
+                f"{following.dtype} {list(following.shape)}. Apply the same transforms to both."
+            )
+        return kind, self._samples(key, pixels), self._samples(key, following)
+
+    def _flag(self, data: Any, key: str) -> list[list[bool]] | None:
+        flag = data.get(key, None)
+        if not isinstance(flag, torch.Tensor):
+            return None
+        grid = self._array(flag)
+        # With a flag for each agent, the episode goes on until all of them are done.
+        if grid.size != self.shape[0] * self.shape[1]:
+            grid = grid.reshape(*self.shape, -1).all(-1)
+        return grid.reshape(self.shape).tolist()
+
+    def _numbers(self, key: NestedKey) -> list[list[Any]] | None:
+        values = self.data.get(key, None)
+        if isinstance(values, torch.Tensor) and values.numel() == self.shape[0] * self.shape[1]:
+            return self._array(values).reshape(self.shape).tolist()
+        return None
+
+    def _ends(self) -> list[list[int]]:
+        ends = [[GOES_ON] * self.shape[1] for _ in range(self.shape[0])]
+        for data in self._next, self.data:
+            flags = [self._flag(data, key) for key in _END_FLAGS] if hasattr(data, "keys") else []
+            if not any(flags):
+                continue
+            done, terminated, truncated = flags
+            for grid, end in (
+                (truncated, MAY_END if done else ENDS),
+                (terminated, ENDS),
+                (done, ENDS),
+            ):
+                for lane, marks in enumerate(grid or ()):
+                    if any(marks):
+                        ends[lane] = [
+                            end if m else e for m, e in zip(marks, ends[lane], strict=True)
+                        ]
+            break
+        return ends
+
+    def _trajectories(self, traj_key: NestedKey | None) -> list[list[Any]] | None:
+        for key in TRAJECTORY_KEYS if traj_key is None else [traj_key]:
+            if (ids := self._numbers(key)) is not None:
+                return ids
+        if traj_key is not None:
+            raise UsageError(f"traj_key={traj_key!r} must name a tensor with one id for each step.")
+        return None
+
+    def lanes(
+        self, keys: Sequence[NestedKey], traj_key: NestedKey | None
+    ) -> tuple[list[Kind], list[Lane]]:
+        kinds, seen, following = zip(*map(self.camera, keys), strict=True)
+        columns = (
+            self._flag(self.data, "is_init"),
+            self._trajectories(traj_key),
+            self._numbers("steps_to_next_obs"),
+            None if any(kind.has_next for kind in kinds) else self._numbers("step_count"),
         )
-    if pixels.is_floating_point():
-        raise UsageError(
-            f"{key!r} is {pixels.dtype}, but video holds uint8 or uint16. Record the raw pixels, "
-            "and put ToTensorImage after the recorder in the buffer: Compose(RecordVideoTransform"
-            f"(...), ToTensorImage(in_keys=[{key!r}, {next_key(key)!r}])). If the policy needs "
-            "floats, give the environment's ToTensorImage other out_keys, and drop those keys "
-            "before storing."
-        )
-    if pixels.dtype not in (torch.uint8, torch.uint16):
-        raise UsageError(f"{key!r} is {pixels.dtype}. Cast it to uint8, or to uint16 for depth.")
-    shape = tuple(pixels.shape[len(batch) :])
-    dtype, counts = ("uint8", (1, 3)) if pixels.dtype == torch.uint8 else ("uint16", (1,))
-    if 0 not in shape:
-        if len(shape) == 2:
-            return Picture(shape[0], shape[1], 1, dtype), NO_CHANNELS
-        if len(shape) == 3 and shape[0] in counts:
-            return Picture(shape[1], shape[2], shape[0], dtype), CHANNELS_FIRST
-        if len(shape) == 3 and shape[2] in counts:
-            return Picture(shape[0], shape[1], shape[2], dtype), CHANNELS_LAST
-    raise UsageError(
-        f"{key!r} has {dtype} {list(shape)} for each step of a batch {list(batch)}. A frame is "
-        "[H, W], [C, H, W] or [H, W, C], with 1 channel, or 3 for uint8. Give each camera its own "
-        "key, drop any alpha channel, and stack frames with offsets= in place of CatFrames."
-    )
+        return list(kinds), [
+            Lane(
+                [grid[lane] for grid in seen],
+                [None if grid is None else grid[lane] for grid in following],
+                ends,
+                *(column and column[lane] for column in columns),  # type: ignore[arg-type]
+            )
+            for lane, ends in enumerate(self._ends())
+        ]
 
 
 class Steps:
-    """Sees any batch as `[B, T]`. Time is the dimension named "time", or else the last."""
+    """The steps of one write. It has several `parts` if they are too unequal to stack."""
 
-    def __init__(self, data: TensorDictBase, keys: Sequence[NestedKey], traj_key: Any) -> None:
-        self._data, self._traj_key = data, traj_key
-        self._batch = batch = data.batch_size or torch.Size([1])
-        self._time = data.names.index("time") if "time" in data.names else len(batch) - 1
-        self._others = (*batch[: self._time], *batch[self._time + 1 :])
-        self.shape = (int(np.prod(self._others)), batch[self._time])
-        self.cameras = [self._camera(key) for key in keys]
+    def __init__(
+        self, parts: Sequence[TensorDictBase], keys: Sequence[NestedKey], given: Circumstances
+    ) -> None:
+        self.keys, self.given = keys, given
+        self._grids = [_Grid(part) for part in parts]
+        self.ragged = len(parts) > 1
+        self.kinds, self.lanes = self._grids[0].lanes(keys, given.traj_key)
+        for grid in self._grids[1:]:
+            kinds, lanes = grid.lanes(keys, given.traj_key)
+            self.lanes += lanes
+            for key, first, other in zip(keys, self.kinds, kinds, strict=True):
+                if first != other:
+                    raise UsageError(
+                        f"{key!r} is {first} in one trajectory and {other} in another. One sample "
+                        "could not hold both. Convert the data."
+                    )
 
-    def _grid(self, tensor: torch.Tensor) -> np.ndarray:
-        array, inner = tensor.numpy(force=True), tensor.shape[self._data.ndim :]
-        if self._time != len(self._batch) - 1:
-            array = np.moveaxis(array, self._time, len(self._batch) - 1)
-        return array.reshape(*self.shape, *inner)
+    @functools.cached_property
+    def held_back(self) -> list[Lane] | None:
+        """What follows each lane, if that is known. Its frames are only a guess until checked."""
+        data = self.given.held_back()
+        if data is None or any(data.get(key, None) is None for key in self.keys):
+            return None
+        kinds, lanes = _Grid(data).lanes(self.keys, None)
+        return lanes if (kinds, len(lanes)) == (self.kinds, len(self.lanes)) else None
 
-    def as_given(self, grid: np.ndarray) -> np.ndarray:
-        """From `[B, T]` back to the shape of the batch."""
-        array = np.moveaxis(grid.reshape(*self._others, self.shape[1]), -1, self._time)
-        return array.reshape(self._data.batch_size).copy()
-
-    def _camera(self, key: NestedKey) -> Camera:
-        pixels, following = self._data.get(key), self._data.get(next_key(key), None)
-        picture, layout = _describe(key, pixels, self._data.batch_size)
-        MAX_FRAME_PIXELS.check(picture.height * picture.width, repr(key))
-        if following is not None:
-            described = _describe(next_key(key), following, self._data.batch_size)
-            if described != (picture, layout):
-                raise UsageError(
-                    f"{key!r} is {pixels.dtype} {list(pixels.shape)} but {next_key(key)!r} is "
-                    f"{following.dtype} {list(following.shape)}. Apply the same transforms to both."
-                )
-
-        def planes(tensor: torch.Tensor) -> np.ndarray:
-            grid = self._grid(tensor)
-            if layout == CHANNELS_LAST:
-                return grid.transpose(0, 1, 4, 2, 3)
-            return grid[:, :, None] if layout == NO_CHANNELS else grid
-
-        kind = Format(key, picture, layout, following is not None)
-        return Camera(kind, planes(pixels), None if following is None else planes(following))
-
-    def _flag(self, *choices: Sequence[NestedKey]) -> np.ndarray:
-        """Where any flag is set, among the first of `choices` that the data has flags for."""
-        for keys in choices:
-            found = [self._data.get(key, None) for key in keys]
-            if grids := [self._grid(f.bool()) for f in found if isinstance(f, torch.Tensor)]:
-                # With a flag for each agent, the episode goes on until all of them are done.
-                return np.any([grid.reshape(*self.shape, -1).all(-1) for grid in grids], axis=0)
-        return np.zeros(self.shape, bool)
-
-    def _trajectories(self) -> np.ndarray | None:
-        for key in TRAJECTORY_KEYS if self._traj_key is None else [self._traj_key]:
-            ids = self._data.get(key, None)
-            if isinstance(ids, torch.Tensor) and ids.numel() == self._batch.numel():
-                return self._grid(ids).reshape(self.shape)
-        if self._traj_key is not None:
-            raise UsageError(
-                f"traj_key={self._traj_key!r} must name a tensor with one id for each step."
-            )
-        return None
-
-    def pixels(self, row: int, step: int, *, following: bool = False) -> tuple[bytes, ...]:
-        """What must be equal for one step to follow another."""
-        return tuple(
-            _memory((camera.next if following else camera.frames)[row, step], camera.format)
-            for camera in self.cameras
-            if camera.next is not None
-        )
-
-    def stretches(self) -> tuple[list[Stretch], bool]:
-        """The stretches, and whether pixels alone cut one in the middle of an episode."""
-        ends = self._flag([("next", flag) for flag in _END_FLAGS], _END_FLAGS)
-        begins = self._flag(["is_init"])
-        ids = self._trajectories()
-        cuts = ends[:, :-1] | begins[:, 1:]
-        if ids is not None:
-            cuts |= ids[:, :-1] != ids[:, 1:]
-        found, jumps = [], False
-        for row, row_cuts in enumerate(cuts.tolist()):
-            edges = [0]
-            for step, cut in enumerate(row_cuts, 1):
-                if cut or self.pixels(row, step - 1, following=True) != self.pixels(row, step):
-                    edges.append(step)
-                    jumps |= not cut and ids is not None
-            for start, stop in zip(edges, [*edges[1:], self.shape[1]], strict=True):
-                trajectory = None if ids is None else ids[row, start].item()
-                flags = bool(begins[row, start]), bool(ends[row, stop - 1])
-                found.append(Stretch(row, start, stop, trajectory, *flags))
-        return found, jumps
-
-
-def _memory(planes: np.ndarray, kind: Format) -> bytes:
-    return (planes.transpose(1, 2, 0) if kind.layout == CHANNELS_LAST else planes).tobytes()
+    def as_given(self, columns: np.ndarray) -> list[list[np.ndarray]]:
+        """Cut `[columns, steps]` into those columns for each part, in the part's shape."""
+        parts, at = [], 0
+        for grid in self._grids:
+            stop = at + grid.shape[0] * grid.shape[1]
+            parts.append([grid.as_given(column) for column in columns[:, at:stop]])
+            at = stop
+        return parts

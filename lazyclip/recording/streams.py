@@ -1,4 +1,4 @@
-"""Decides where each stretch of steps goes. Pure: no files and no encoders.
+"""Decides which episode each step belongs to. Pure: no files and no encoders.
 
 A stream holds one episode after another, with a track for each camera. There are as many streams as
 episodes in progress, so each video shows one environment and compresses as such.
@@ -6,114 +6,302 @@ episodes in progress, so each video shows one environment and compresses as such
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from lazyclip.recording.steps import Steps, Stretch
+from lazyclip._sources.track import Next
+from lazyclip.recording.formats import Format
+from lazyclip.recording.steps import ENDS, GOES_ON, Lane, Steps
+from lazyclip.recording.timeline import Stack, Timeline
 
+# How far on a next observation is looked for, if the data does not say.
+FARTHEST_SEARCH = 32
+_MOST_OPENINGS = 1024
 
-class Stream(NamedTuple):
-    row: int = 0  # Of the batch that last fed it.
-    trajectory: int | None = None
-    # The pixels that the next step must start from. None once the episode has ended.
-    awaits: tuple[bytes, ...] | None = None
-    episode: int = 0  # This and the rest count within the stream.
-    episode_start: int = 0
-    steps: int = 0
-
-
-class Placement(NamedTuple):
-    stretch: Stretch
-    stream: int
-    episode: int
-    episode_start: int
-    first: int  # The number of the stretch's first step.
-
-    def frames(self, has_next: bool) -> tuple[int, int, int]:
-        """In a track: the episode's first frame, the stretch's first, and the one after its last.
-
-        Where steps have a next observation, each episode has one more frame than it has steps.
-        """
-        shift = self.episode * has_next
-        stop = self.first + self.stretch.stop - self.stretch.start + has_next
-        return self.episode_start + shift, self.first + shift, stop + shift
+JUMP = "A step's next frame is not the frame of the step after it"
+CROWDED = "More episodes are in progress than max_streams"
+GAP = "The frames between a step and its next frame were not at hand"
+ALIKE = "Environments showed the same frame, and without traj_key= they can't be told apart"
+AGAIN = "Rows with no next frame were written again or out of order"
 
 
-class StreamPlan(NamedTuple):
-    placements: list[Placement]
-    streams: dict[int, Stream]  # Least recently used first.
-    cut_short: bool  # An episode in progress lost its stream.
+@dataclass
+class Stream:
+    number: int
+    timelines: list[Timeline]
+    lane: int = 0  # Of the batch that last fed it.
+    trajectory: Any = None
+    step: int = 0  # Of the episode: the one that it awaits. 0 once the episode has ended.
+    count: int | None = None  # The last step's own count.
+    contested: bool = False  # A step that may have been its own went elsewhere.
+    in_order: bool = False  # Its steps have been seen to follow one another.
+
+    def copy(self) -> Stream:
+        twin = object.__new__(Stream)
+        vars(twin).update(vars(self), timelines=[line.copy() for line in self.timelines])
+        return twin
+
+    def forget(self) -> None:
+        self.step, self.contested = 0, False
+        for timeline in self.timelines:
+            timeline.forget()
 
 
-def _continued(
-    streams: dict[int, Stream], stretch: Stretch, pixels: tuple[bytes, ...]
-) -> int | None:
-    """The stream whose episode `stretch` carries on."""
-    if stretch.begins:
-        return None
-    elsewhere = None
-    for number, stream in streams.items():
-        if stream.trajectory == stretch.trajectory and stream.awaits == pixels:
-            if stream.row == stretch.row:
-                return number
-            if elsewhere is None and (pixels or stretch.trajectory is not None):
-                elsewhere = number
-    return elsewhere
+class Streams(NamedTuple):
+    """All that is remembered between batches."""
+
+    by_number: dict[int, Stream]  # Least recently used first.
+    interleaved: bool = False  # Flat batches without ids have held several environments.
+    openings: frozenset[int] = frozenset()  # Checksums of the first frames of their episodes.
+    outline: tuple[Any, ...] = ()  # Of the last batch, if its rows had no next frame.
 
 
-def _vacant(streams: dict[int, Stream], stretch: Stretch) -> int | None:
-    """A stream whose episode is over, or that `stretch` shows to have broken off."""
-    ended = None
-    for number, stream in streams.items():
-        if stream.awaits is None:
-            ended = number  # The most recent, so that spare streams fall idle.
-        elif (stream.trajectory, stream.row) == (stretch.trajectory, stretch.row) and (
-            stretch.trajectory is not None or not stream.awaits
-        ):
-            return number
-    return ended
+# A stream, a frame in its track, that frame's episode, and where the next observation is.
+Placement = tuple[int, int, list[int], Next]
 
 
-def plan(
-    streams: dict[int, Stream],
-    steps: Steps,
-    stretches: list[Stretch],
-    unused: Iterator[int],
-    most: int,
-) -> StreamPlan:
-    """Place `stretches` after what `streams` hold. New streams take their numbers from `unused`."""
-    streams, placements, cut_short = dict(streams), [], False
-    rows = steps.shape[0]
-    # Each row's first stretch comes before any other, which could take the stream that it needs.
-    taken: dict[int, Stream] = {}
-    heads = [stretch for stretch in stretches if not stretch.start] if rows > 1 else []
-    claims: dict[Stretch, int] = {}
-    for in_place in (True, False):
-        for stretch in (head for head in heads if head not in claims):
-            number = _continued(streams, stretch, steps.pixels(stretch.row, 0))
-            if number is not None and (not in_place or streams[number].row == stretch.row):
-                claims[stretch], taken[number] = number, streams.pop(number)
-    for stretch in stretches:
-        number = claims.get(stretch)
-        if number is not None:
-            streams[number] = taken.pop(number)
-        elif rows == 1:
-            number = _continued(streams, stretch, steps.pixels(0, stretch.start))
-        continues = number is not None
-        if number is None:
-            number = _vacant(streams, stretch)
-        if number is None and len(streams) + len(taken) >= max(most, 2 * rows * (rows > 1)):
-            number, cut_short = next(iter(streams)), True
-        if number is None:
-            number = next(unused)
-        stream = streams.pop(number, Stream(episode=-1))
-        episode, start = stream.episode, stream.episode_start
-        if not continues:
-            episode, start = episode + 1, stream.steps
-        awaits = (
-            None if stretch.ends else steps.pixels(stretch.row, stretch.stop - 1, following=True)
+class Plan:
+    """Places a batch after what `before` holds, which stays as it was."""
+
+    def __init__(
+        self, before: Streams, steps: Steps, formats: list[Format], unused: Iterator[int], most: int
+    ) -> None:
+        self._steps, self._formats, self._unused = steps, formats, unused
+        self._streams = dict(before.by_number)
+        self._interleaved, self._openings = before.interleaved, before.openings
+        lanes, given = steps.lanes, steps.given
+        self._flat = len(lanes) == 1
+        self._most = most if self._flat else max(most, 2 * len(lanes))
+        # The cameras whose frames can show that one step follows another.
+        self._witnesses = [n for n, f in enumerate(formats) if f.has_next or f.layout.depth > 1]
+        self.fed: dict[int, Stream] = {}
+        self.placements: list[list[Placement]] = [[] for _ in formats]
+        self.splits: set[str] = set()  # The causes, if episodes in progress were split.
+
+        outline = () if self._witnesses else self._outline(lanes[0])
+        self._afresh = not self._witnesses and (
+            given.assigned or (bool(outline) and outline == before.outline)
         )
-        count = stream.steps + stretch.stop - stretch.start
-        streams[number] = Stream(stretch.row, stretch.trajectory, awaits, episode, start, count)
-        placements.append(Placement(stretch, number, episode, start, stream.steps))
-    return StreamPlan(placements, streams, cut_short)
+        self._claimed = set() if self._flat else self._claims()
+        for number, lane in enumerate(lanes):
+            stream = None
+            for step in range(len(lane.ends)):
+                stream = self._place(number, lane, step, stream)
+        if given.assigned and not self._witnesses:
+            for stream in self.fed.values():
+                stream.forget()
+        self.after = Streams(self._streams, self._interleaved, self._openings, outline)
+
+    def _stacks(self, lane: Lane, step: int) -> list[Stack]:
+        return [f.frames(seen[step]) for f, seen in zip(self._formats, lane.seen, strict=True)]
+
+    def _outline(self, lane: Lane) -> tuple[Any, ...]:
+        """What tells a batch that is written again from the next one, unless nothing moves."""
+        if len(lane.ends) == 1:
+            return ()
+        first, last = self._stacks(lane, 0), self._stacks(lane, -1)
+        return () if first == last else (len(lane.ends), first, last)
+
+    def _awaits(self, stream: Stream, trajectory: Any, stacks: list[Stack]) -> bool:
+        if not stream.step or stream.trajectory != trajectory:
+            return False
+        for camera in self._witnesses:
+            if not stream.timelines[camera].overlaps(stream.step, stacks[camera]):
+                return False
+        return True
+
+    def _claims(self) -> set[int]:
+        """The streams that go on in their own lane, which no other lane may take."""
+        lanes = self._steps.lanes
+        return {
+            stream.number
+            for stream in self._streams.values()
+            if stream.step
+            and stream.trajectory is None
+            and stream.lane < len(lanes)
+            and self._awaits(stream, None, self._stacks(lanes[stream.lane], 0))
+        }
+
+    def _own(self, stream: Stream) -> Stream:
+        """The copy of a stream that this batch may change."""
+        if stream.number not in self.fed:
+            self._streams[stream.number] = self.fed[stream.number] = stream.copy()
+        return self.fed[stream.number]
+
+    def _rivals(
+        self, number: int, trajectory: Any, stacks: list[Stack], before: Stream | None
+    ) -> list[Stream]:
+        """The streams that a step may carry on. `before` took the step before it in its lane."""
+        sure = trajectory is not None or not (self._flat and self._interleaved)
+        if before is not None and sure and self._awaits(before, trajectory, stacks):
+            return [before]
+        if before is not None and not self._flat:
+            return []
+        found = [
+            stream
+            for stream in self._streams.values()
+            if stream.trajectory == trajectory and self._awaits(stream, trajectory, stacks)
+        ]
+        unchecked = trajectory is None and not self._witnesses
+        if unchecked and self._steps.ragged:
+            return []
+        in_lane = [stream for stream in found if stream.lane == number]
+        if in_lane or unchecked:
+            return in_lane
+        return [stream for stream in found if stream.number not in self._claimed]
+
+    def _continued(
+        self, number: int, lane: Lane, step: int, stacks: list[Stack], before: Stream | None
+    ) -> tuple[Stream | None, bool]:
+        """The stream to take, if there is a natural one, and whether its episode goes on."""
+        trajectory = lane.trajectories[step] if lane.trajectories else None
+        if lane.begins and lane.begins[step]:
+            return None, False
+        rivals = self._rivals(number, trajectory, stacks, before)
+        if not rivals:
+            same = before is not None and before.step and before.trajectory == trajectory
+            if same and trajectory is not None and lane.ends[step - 1] == GOES_ON:
+                self.splits.add(JUMP)
+            return None, False
+        stream = rivals[-1]
+        if not self._witnesses:
+            stale = self._afresh and (stream.number not in self.fed or self._steps.given.scattered)
+            if stale or (
+                lane.counts and stream.count is not None and lane.counts[step] <= stream.count
+            ):
+                self.splits.add(AGAIN)
+                return stream, False
+            return stream, True
+        if trajectory is not None:
+            return stream, True
+        if self._flat:
+            latest = next(reversed(self._streams))
+            self._interleaved |= len(rivals) > 1 or stream.number != latest
+        may_be_reset = (
+            self._interleaved
+            and lane.begins is None
+            and any(not other.step for other in self._streams.values())
+            and zlib.crc32(stacks[0][-1]) in self._openings
+        )
+        if len(rivals) == 1 and not stream.contested and not may_be_reset:
+            return stream, True
+        self.splits.add(ALIKE)
+        for rival in rivals:
+            self._own(rival).contested = True
+        return None if may_be_reset else rivals[0], False
+
+    def _vacant(self, number: int, trajectory: Any) -> Stream:
+        """A stream whose episode is over, or that this step shows to have broken off."""
+        ended, told_apart = None, trajectory is not None or not self._witnesses
+        for stream in self._streams.values():
+            if not stream.step:
+                ended = stream  # The most recent, so that spare streams fall idle.
+            elif told_apart and stream.trajectory == trajectory and stream.lane == number:
+                return stream
+        if ended is not None:
+            return ended
+        if len(self._streams) >= self._most:
+            self.splits.add(CROWDED)
+            return next(iter(self._streams.values()))
+        return Stream(next(self._unused), [Timeline() for _ in self._formats])
+
+    def _place(self, number: int, lane: Lane, step: int, before: Stream | None) -> Stream:
+        stacks = self._stacks(lane, step)
+        trajectory = lane.trajectories[step] if lane.trajectories else None
+        found, goes_on = self._continued(number, lane, step, stacks, before)
+        stream = self._own(found or self._vacant(number, trajectory))
+        if stream is not before:
+            self._streams[stream.number] = self._streams.pop(stream.number)
+        if goes_on:
+            stream.in_order = True
+        else:
+            stream.in_order &= not stream.step
+            stream.forget()
+            if found is None and trajectory is None and len(self._openings) < _MOST_OPENINGS:
+                self._openings |= {zlib.crc32(stacks[0][-1])}
+        for camera, (form, timeline) in enumerate(
+            zip(self._formats, stream.timelines, strict=True)
+        ):
+            # After a gap, the history must be written again.
+            history = self._steps.given.history.get(form.key, 0) if lane.ahead else 0
+            frame = timeline.place(stream.step, stacks[camera], history)
+            episode, following = timeline.episode, Next()
+            if form.has_next:
+                following = self._place_next(timeline, stream.step, number, step, camera)
+            self.placements[camera].append((stream.number, frame, episode, following))
+        stream.lane, stream.trajectory, stream.step = number, trajectory, stream.step + 1
+        stream.count = lane.counts[step] if lane.counts else None
+        if lane.ends[step] == ENDS or (lane.ends[step] and not self._witnesses):
+            stream.step = 0
+            for timeline in stream.timelines:
+                timeline.end()
+        return stream
+
+    def _later(self, number: int, step: int) -> tuple[Lane, int] | None:
+        """Where a lane's `step` is, even if an n-step transform still holds it back."""
+        lane = self._steps.lanes[number]
+        if step < len(lane.ends):
+            return lane, step
+        held, step = self._steps.held_back, step - len(lane.ends)
+        return (held[number], step) if held and step < len(held[number].ends) else None
+
+    def _seen(self, number: int, step: int, camera: int) -> Stack | None:
+        place = self._later(number, step)
+        return place and self._formats[camera].frames(place[0].seen[camera][place[1]])
+
+    def _leads_to(self, stack: Stack, number: int, step: int, camera: int) -> bool:
+        """Whether `stack` is the observation right after that of a lane's `step`."""
+        lane, at = self._later(number, step) or (None, 0)
+        if lane is None or (following := lane.next[camera]) is None:
+            return False
+        if lane.ahead is None or lane.ahead[at] == 1:
+            return self._formats[camera].frames(following[at]) == stack
+        return self._seen(number, step + 1, camera) == stack
+
+    def _place_next(self, line: Timeline, now: int, number: int, step: int, camera: int) -> Next:
+        lane = self._steps.lanes[number]
+        stack = self._formats[camera].frames(lane.next[camera][step])  # type: ignore[index]
+        ahead, belongs = 1, True
+        if lane.ahead is None:
+            ahead = 1 if len(stack) == 1 else self._search(line, now, stack, number, step, camera)
+        elif (ahead := max(int(lane.ahead[step]), 1)) > 1:
+            last, ids = step + ahead - 1, lane.trajectories
+            missing = any(
+                at not in line.known for at in range(now + 1, now + ahead - len(stack) + 1)
+            )
+            # On flattened environments, an n-step transform reaches into the next one's steps.
+            crosses = bool(
+                ids
+                and last < len(ids)
+                and ids[step] != ids[last] == ids[min(last + 1, len(ids) - 1)]
+            )
+            if (missing or crosses) and self._leads_to(stack, number, last, camera):
+                belongs = not crosses
+                for later in range(1, ahead * belongs):
+                    between = self._seen(number, step + later, camera)
+                    if between is None or not line.agrees(now + later, between):
+                        break
+                    line.learn(now + later, between)
+        following = line.place_next(now, ahead, stack, belongs)
+        if following.apart:
+            self.splits.add(GAP)
+        return following
+
+    def _search(
+        self, line: Timeline, now: int, stack: Stack, number: int, step: int, camera: int
+    ) -> int:
+        """How many steps on a next stack is, going by its frames alone."""
+        if line.overlaps(now + line.usual_distance, stack):
+            return line.usual_distance
+        for ahead in range(1, FARTHEST_SEARCH + 1):
+            if line.overlaps(now + ahead, stack):
+                line.usual_distance = ahead
+                return ahead
+            between = self._seen(number, step + ahead, camera)
+            if between is not None and line.overlaps(now + ahead, between):
+                line.learn(now + ahead, between)
+            elif now + ahead - len(stack) + 2 not in line.known:
+                break
+        return 1

@@ -6,28 +6,27 @@ import dataclasses
 import os
 import sys
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
-from torchrl.envs.transforms import MultiStepTransform
+from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, lazy_stack
 
 from lazyclip._codec.encoder import Coding
 from lazyclip._decode.reader import Reader
 from lazyclip._index.index import Ints
 from lazyclip._io import paths
-from lazyclip._reference.rows import OPEN_END, Rows
+from lazyclip._reference.rows import Rows
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.process import warn_once
-from lazyclip._sources.address import RECORDING, Address
-from lazyclip._sources.track import CHANNELS_FIRST, CHANNELS_LAST, NO_CHANNELS, VERSION, track_at
+from lazyclip._sources.track import VERSION
 from lazyclip.errors import BackendError, UsageError
+from lazyclip.recording import calls, neighbours, playback
 from lazyclip.recording.lifecycle import SessionTransform
-from lazyclip.recording.steps import Steps
+from lazyclip.recording.steps import Circumstances, Steps
 from lazyclip.recording.writer import Options
 from lazyclip.ref import from_fields, holds_references
+from lazyclip.transforms import torchrl_private
 from lazyclip.transforms.base import Outputs
 from lazyclip.transforms.entries import key_list, next_key, offsets_per_key, put, put_frames
 
@@ -43,11 +42,12 @@ class RecordVideoTransform(SessionTransform):
 
     Args:
         directory: The local or mounted folder for the videos. It may hold other files.
-        in_keys: Where the frames are: uint8 RGB or gray, or uint16 depth, as `[C, H, W]`,
-            `[H, W, C]` or `[H, W]`. They come back in the same shape and dtype.
-        codec: "h264", "vp9" or "ffv1". Depth always uses FFV1.
-        crf: Makes the coding lossy, except for depth. Lower is better and larger: 1 to 51 for
-            H.264, and to 63 for VP9.
+        in_keys: Where the observations are: frames or stacks of them, of any dtype and with any
+            channels. They come back in the same shape and dtype.
+        codec: "delta", which is quickest for simulators, or the video codecs "h264", "vp9" and
+            "ffv1". With those, uint16 depth uses FFV1, and what video can't hold uses delta.
+        crf: Makes uint8 gray and RGB lossy. Lower is better and larger: 1 to 51 for H.264, and to
+            63 for VP9.
         keyframe_interval: Longer gives smaller files and slower sampling.
         fps: The rate at which a player shows the frames.
         segment_frames: The frames in each file. Pruning deletes whole files.
@@ -61,6 +61,7 @@ class RecordVideoTransform(SessionTransform):
 
     _newest_format = VERSION
     _if_no_references = "Give the buffer this transform before adding rows, first in its Compose."
+    _loads = 0
 
     def __init__(
         self,
@@ -108,72 +109,103 @@ class RecordVideoTransform(SessionTransform):
             reach=max(farthest, _LEAST_REACH) + 1,
         )
         self._begin_session()
+        _watch_buffers()
 
     def close(self) -> None:
         """Finish the open segments. Rows stay readable, and later ones begin new episodes."""
         self._session.writer.close()
 
-    def _record(self, tensordict: TensorDictBase) -> Any:
-        entries = {key: self._entry(tensordict, key) for key in self.in_keys}
-        found = {key: value for key, value in entries.items() if value is not None}
-        keys = [key for key, value in found.items() if not holds_references(value)]
-        if not tensordict.batch_size.numel():
-            return None if keys else tensordict
-        if not keys:
-            return tensordict
-        steps = Steps(tensordict, keys, self._traj_key)
-        self._check_order()
-        written = self._session.write(steps)
-        if any(offsets is not None for offsets in self._offsets):
-            for cause in written.splits:
-                warn_once(
-                    (self._session.run, cause),
-                    f"{cause}, so an episode in {self._settings.folder} was split. Every frame is "
-                    "stored, but offsets= pads at the split as it does at a reset.",
-                )
-        stored = tensordict.exclude(*map(next_key, keys)).clone(recurse=False)
-        return put(stored, {key: from_fields(f) for key, f in written.references.items()})
+    @torch.compiler.disable
+    def _inv_call(self, tensordict: Any) -> Any:
+        if tensordict is None:  # An n-step transform is holding all the rows back.
+            return None
+        parts = _unequal_parts(tensordict)
+        if parts is None:
+            return super()._inv_call(tensordict)
+        if any(holds_references(part.get(key, None)) for part in parts for key in self.in_keys):
+            parts = [self._inv_call(part) for part in parts]
+        else:
+            self._session.tick()
+            parts = self._record_parts(parts)
+        return parts if isinstance(tensordict, list) else lazy_stack(parts, tensordict.stack_dim)
 
-    def _check_order(self) -> None:
-        for container in self._session.containers:
-            before = takewhile(lambda transform: transform is not self, container.transforms)
-            if any(isinstance(transform, MultiStepTransform) for transform in before):
+    def _record(self, tensordict: TensorDictBase) -> Any:
+        if not tensordict.batch_size.numel():
+            return None if self._keys_with_pixels(tensordict, False) else tensordict
+        return self._record_parts([tensordict])[0]
+
+    def _keys_with_pixels(self, data: TensorDictBase, assigned: bool) -> list[NestedKey]:
+        keys = []
+        for key in self.in_keys:
+            value = self._entry(data, key, optional=assigned)
+            if value is None and assigned and data.get(next_key(key), None) is not None:
                 raise UsageError(
-                    "MultiStepTransform would see the rows after their next frames have been "
-                    "recorded, and could not shift them. Put it after RecordVideoTransform."
+                    f"{next_key(key)!r} is stored with {key!r}, and can't be assigned alone. "
+                    "Assign both, or neither."
                 )
+            if value is not None and not holds_references(value):
+                keys.append(key)
+        return keys
+
+    def _record_parts(self, parts: list[TensorDictBase]) -> list[TensorDictBase]:
+        write = calls.current_write()
+        assigned = write is not None and write.index is not None
+        keys = self._keys_with_pixels(parts[0], assigned)
+        if not keys:
+            return parts
+        history = {
+            key: max(0, -int(offsets.min()))
+            for key, offsets in zip(self.in_keys, self._offsets, strict=True)
+            if offsets is not None
+        }
+        given = Circumstances(self._traj_key, history, self._reader.size is not None, self._loads)
+        given.held_back = neighbours.check(self, self._session.containers)
+        if write is not None:
+            given.assigned, given.scattered = assigned, not isinstance(write.index, slice)
+            given.stored = lambda key: playback.stored_kind(write.buffer.storage, key)
+        written = self._session.write(Steps(parts, keys, given))
+        if write is not None:
+            write.if_it_fails.append(written.disown)
+        for cause in sorted(written.splits) if history else ():
+            warn_once(
+                (self._session.run, cause),
+                f"{cause}, so an episode in {self._settings.folder} was split. Every frame is "
+                "stored, but offsets= pads at the split as it does at a reset.",
+            )
+        return [
+            put(
+                part.exclude(*map(next_key, keys)).clone(recurse=False),
+                {key: from_fields(fields) for key, fields in references.items()},
+            )
+            for part, references in zip(parts, written.references, strict=True)
+        ]
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self._decodes and (parts := _unequal_parts(tensordict)):
+            return lazy_stack([self.forward(part) for part in parts], tensordict.stack_dim)
         if self._decodes:
             # A copy, because a storage may hand out its own rows.
             tensordict = put_frames(tensordict.clone(recurse=False), self._decode(tensordict))
         self._session.tick()
         return tensordict
 
-    def _outputs(self, out_key: NestedKey, rows: Rows, offsets: Ints | None) -> Outputs:
-        kinds = set(map(_as_recorded, rows.addresses))
-        if len(kinds) > 1:
-            raise UsageError(
-                f"The rows at {out_key!r} differ in channel order, or in having a next frame, so "
-                "one batch can't hold them. Keep them in separate buffers."
-            )
-        has_next = any(has_next for _, has_next in kinds)
-        if offsets is not None:
-            rows = _bounded(rows, offsets, has_next)
-        yield out_key, rows
-        if has_next:
-            yield next_key(out_key), rows._replace(frames=rows.frames + 1)
+    def _with_goals(self, rows: TensorDictBase, key: NestedKey) -> TensorDictBase:
+        """Decode `key` alone, for a buffer that takes goals straight from its storage."""
+        if not self._decodes or key not in self.in_keys:
+            return rows
+        rows = rows.select(key)
+        return put_frames(rows.clone(recurse=False), self._decode(rows, optional=True))
 
-    def _laid_out(self, frames: torch.Tensor, rows: Rows) -> torch.Tensor:
-        layout = _as_recorded(rows.addresses[0])[0] if rows.addresses else CHANNELS_FIRST
-        if layout != CHANNELS_LAST:
-            return frames[:, 0] if layout == NO_CHANNELS else frames
-        if frames.shape[1] == 1:
-            return frames[:, 0, ..., None]
-        if frames.is_cpu and frames.dtype == torch.uint8:  # NumPy is several times faster at this.
-            return torch.from_numpy(np.stack([plane.numpy() for plane in frames.unbind(1)], -1))
-        return torch.stack(frames.unbind(1), -1)
+    def _outputs(self, out_key: NestedKey, rows: Rows, offsets: Ints | None) -> Outputs:
+        return playback.with_next(out_key, rows, offsets)
+
+    def _read(self, wanted: list[tuple[NestedKey, Rows]], device: Any) -> list[torch.Tensor]:
+        return playback.read(self._reader, wanted, self.dtype, device)
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self._loads += 1
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
@@ -190,6 +222,20 @@ class RecordVideoTransform(SessionTransform):
         )
         self._reader = Reader(**self._reading)
         self._resume_session(state)
+        _watch_buffers()
+
+
+def _watch_buffers() -> None:
+    calls.watch_writes()
+    torchrl_private.decode_hindsight_goals()
+
+
+def _unequal_parts(data: Any) -> list[TensorDictBase] | None:
+    """The trajectories of a list or a lazy stack, if they differ in length."""
+    parts = data.tensordicts if isinstance(data, LazyStackedTensorDict) else data
+    if isinstance(parts, list) and all(isinstance(part, TensorDictBase) for part in parts):
+        return parts if len({part.batch_size for part in parts}) > 1 else None
+    return None
 
 
 def _local_folder(directory: paths.PathLike) -> str:
@@ -201,17 +247,3 @@ def _local_folder(directory: paths.PathLike) -> str:
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise UsageError(f"{folder} is a file. Give a folder for the videos.")
     return folder
-
-
-def _as_recorded(address: Address) -> tuple[int, bool]:
-    """The layout of the frames, and whether each has a next. Plain files have none."""
-    track = track_at(address) if address.kind == RECORDING else None
-    return (track.layout, track.has_next) if track else (CHANNELS_FIRST, False)
-
-
-def _bounded(rows: Rows, offsets: Ints, has_next: bool) -> Rows:
-    """Windows that only look back need not find out where an open episode stops."""
-    if offsets.max() > 0 or any(address.kind != RECORDING for address in rows.addresses):
-        return rows.settled()
-    stops = np.where(rows.stops == OPEN_END, rows.frames + 1 + has_next, rows.stops)
-    return rows._replace(stops=stops)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import itertools
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,25 +15,32 @@ import numpy as np
 import torch
 from tensordict import NestedKey
 
+from lazyclip._codec import delta
 from lazyclip._codec.encoder import Coding
 from lazyclip._reference import rows as _rows
 from lazyclip._runtime.process import no_fork
 from lazyclip._runtime.threads import run_all
-from lazyclip._sources.track import Segment, Track, label_of
-from lazyclip.errors import UsageError, VideoAccessError
+from lazyclip._sources.track import Next, Segment, Track, label_of
+from lazyclip.errors import VideoAccessError
 from lazyclip.recording import streams
+from lazyclip.recording.cameras import Cameras
+from lazyclip.recording.formats import Format
 from lazyclip.recording.leases import LeaseHolder
 from lazyclip.recording.segments import TrackWriter
-from lazyclip.recording.steps import Format, Steps
+from lazyclip.recording.steps import Steps
 
-# Below this many pixels, a batch is encoded before a second thread would have started.
+# Below this many bytes, a batch is encoded before a second thread would have started.
 _WORTH_THREADS = 1 << 20
 _TRACK_IDS = 1 << 24
+# With more streams than this, only those whose steps arrive in order keep a video encoder open.
+_FEW_STREAMS = 4
 
 # By the number of a stream: a track for each camera.
 Tracks = dict[int, list[TrackWriter]]
-# For each track, the frames to append and the numbers of those that begin an episode.
-Work = dict[TrackWriter, tuple[list[np.ndarray], set[int]]]
+# For each track: the frames to append, the numbers of those that begin an episode, and whether to
+# free the encoder afterwards.
+Work = dict[TrackWriter, tuple[list[bytes], set[int], bool]]
+Fields = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -46,8 +54,10 @@ class Options:
 
 
 class Written(NamedTuple):
-    references: dict[NestedKey, dict[str, torch.Tensor]]
-    splits: list[str]  # The causes, if episodes in progress were split.
+    references: list[dict[NestedKey, Fields]]  # For each part of the batch.
+    splits: set[str]  # The causes, if episodes in progress were split.
+    # To call if the rows were not stored after all, so that no later row takes them for history.
+    disown: Callable[[], None]
 
 
 class Writer:
@@ -56,60 +66,69 @@ class Writer:
     def __init__(self, options: Options, holder: LeaseHolder) -> None:
         self.options, self.holder = options, holder
         self._lock = threading.Lock()
-        self._streams: dict[int, streams.Stream] = {}
+        self._streams = streams.Streams({})
         self._tracks: Tracks = {}
         self._numbers, self._track_numbers = itertools.count(), itertools.count()
-        self._formats: list[Format] | None = None
+        self._cameras = Cameras(options.folder, options.coding)
+        self._formats: list[Format] = []
+        self._loads = 0
         # Per thread and track: the first segment of the rows that may not be stored yet.
         self._unstored: dict[threading.Thread, dict[str, int]] = {}
         self._arriving: dict[threading.Thread, dict[str, int]] = {}
+        self._leased: dict[str, int] = {}
 
     def write(self, steps: Steps) -> Written:
-        formats = [camera.format for camera in steps.cameras]
-        stretches, jumps = steps.stretches()
         with self._lock:
-            if self._formats is not None and self._formats != formats:
-                before, now = ("; ".join(map(str, kinds)) for kinds in (self._formats, formats))
-                raise UsageError(
-                    f"{self.options.folder} is recording {before}, but this batch has {now}. "
-                    "One sample could not hold both. Convert the data, or give it a buffer and a "
-                    "recorder of its own."
-                )
+            if steps.given.loads != self._loads:  # The buffer holds other rows now.
+                self._cameras = Cameras(self.options.folder, self.options.coding)
+                self._formats, self._loads = [], steps.given.loads
+            formats = self._cameras.formats(steps)
+            if formats != self._formats:
+                for stream in list(self._tracks):
+                    self._close(stream)
+                self._formats = formats
             most = self.options.max_streams
-            plan = streams.plan(self._streams, steps, stretches, self._numbers, most)
-            tracks = {
-                stream: self._tracks.get(stream) or self._new_tracks(formats)
-                for stream in dict.fromkeys(placement.stream for placement in plan.placements)
-            }
+            plan = streams.Plan(self._streams, steps, formats, self._numbers, most)
+            tracks = {n: self._tracks.get(n) or self._new_tracks(formats) for n in plan.fed}
             try:
-                self._store(steps, plan, tracks)
+                self._store(plan, tracks)
             except OSError as error:
                 raise self._explain(error) from error
-            self._formats = formats
-        splits = ["A step's next frame is not the frame of the step after it"] * jumps
-        splits += ["More episodes are in progress than max_streams"] * plan.cut_short
-        return Written(_references(steps, plan, tracks), splits)
+            self._cameras.settle()
+        disown = functools.partial(self._end_episodes, tracks)
+        return Written(_references(steps, plan, tracks), plan.splits, disown)
+
+    def _end_episodes(self, numbers: Iterable[int]) -> None:
+        with self._lock:
+            for number in self._streams.by_number.keys() & numbers:
+                self._streams.by_number[number].forget()
 
     def _new_tracks(self, formats: list[Format]) -> list[TrackWriter]:
         options, holder, made = self.options, self.holder, []
-        for key, picture, layout, has_next in formats:
+        for form in formats:
             name = f"{holder.id}{next(self._track_numbers) % _TRACK_IDS:06x}"
+            names = options.folder, label_of(form.key), holder.run, name
             timing = options.segment_frames, options.coding.fps
-            track = Track(
-                options.folder, label_of(key), holder.run, name, *timing, layout, has_next
-            )
-            made.append(TrackWriter(track, picture, options.coding))
+            track = Track(*names, *timing, form.layout, form.has_next, form.margin)
+            made.append(TrackWriter(track, form.picture, form.packed, form.coding))
         return made
 
-    def _store(self, steps: Steps, plan: streams.StreamPlan, tracks: Tracks) -> None:
-        work = _frames_per_track(steps, plan, tracks)
-        self._unstored[threading.current_thread()] = {
-            writer.track.id: self._first_needed(writer) for writer in work
-        }
-        self._renew_lease()
-        big = sum(camera.frames.size for camera in steps.cameras) >= _WORTH_THREADS
+    def _store(self, plan: streams.Plan, tracks: Tracks) -> None:
+        work: Work = {}
+        many = len(plan.after.by_number) > _FEW_STREAMS
+        for number, stream in plan.fed.items():
+            for writer, line, form in zip(
+                tracks[number], stream.timelines, self._formats, strict=True
+            ):
+                rests = many and not stream.in_order and form.coding.codec != delta.NAME
+                work[writer], line.appended = (line.appended, line.starts, rests), []
+        firsts = {writer.track.id: self._first_needed(writer) for writer in work}
+        self._unstored[threading.current_thread()] = firsts
+        if not firsts.items() <= self._leased.items():
+            self._renew_lease()
+        size = sum(len(frames) * len(frames[0]) for frames, *_ in work.values() if frames)
         try:
-            _stage(work, self.options.num_threads if big else 1)
+            _stage(work, self.options.num_threads if size >= _WORTH_THREADS else 1)
         except BaseException:
             stuck = {writer for writer in work if not writer.abort()}
             self._abandon(stream for stream in tracks if not stuck.isdisjoint(tracks[stream]))
@@ -117,7 +136,7 @@ class Writer:
         try:
             for writer in work:
                 writer.commit()
-            self._streams = plan.streams
+            self._streams = plan.after
             self._tracks |= tracks
         except BaseException:
             # Readers may have seen some of these frames, so their numbers can't be used again.
@@ -126,20 +145,21 @@ class Writer:
 
     def _abandon(self, numbers: Iterable[int]) -> None:
         for stream in numbers:
-            self._streams.pop(stream, None)
+            self._streams.by_number.pop(stream, None)
             self._tracks.pop(stream, None)
 
     def _first_needed(self, writer: TrackWriter) -> int:
-        return max(writer.length - 1 - self.options.reach, 0) // self.options.segment_frames
+        first = writer.length - 1 - self.options.reach - 2 * writer.track.margin
+        return max(first, 0) // self.options.segment_frames
 
     def _renew_lease(self) -> None:
         """Keep pruning away from open segments, and from rows on their way to the storage."""
         writers = itertools.chain.from_iterable(self._tracks.values())
         held = {writer.track.id: self._first_needed(writer) for writer in writers}
         self._unstored = {thread: t for thread, t in self._unstored.items() if thread.is_alive()}
-        self.holder.update(
-            tracks=_earliest(held, *self._unstored.values(), *self._arriving.values())
-        )
+        held, self._leased = _earliest(held, *self._unstored.values(), *self._arriving.values()), {}
+        self.holder.update(tracks=held)
+        self._leased = held
 
     def _explain(self, error: OSError) -> VideoAccessError:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -187,7 +207,7 @@ class Writer:
         return bool(idle)
 
     def _close(self, stream: int) -> None:
-        self._streams.pop(stream, None)
+        self._streams.by_number.pop(stream, None)
         for writer in self._tracks.pop(stream):
             writer.finish()
 
@@ -203,6 +223,11 @@ def _earliest(*leased: dict[str, int]) -> dict[str, int]:
 
 def _stage(work: Work, threads: int | None) -> None:
     """No thread is still writing when an error or Ctrl-C comes out of this."""
+    if threads == 1:
+        with no_fork():
+            for writer, job in work.items():
+                writer.stage(*job)
+        return
     locks = {writer: threading.RLock() for writer in work}
 
     def stage(writer: TrackWriter) -> None:
@@ -220,38 +245,17 @@ def _stage(work: Work, threads: int | None) -> None:
             lock.acquire()
 
 
-def _frames_per_track(steps: Steps, plan: streams.StreamPlan, tracks: Tracks) -> Work:
-    work: Work = {}
-    for placement in plan.placements:
-        row, start, stop, *_ = placement.stretch
-        for camera, writer in zip(steps.cameras, tracks[placement.stream], strict=True):
-            frames, starts = work.setdefault(writer, ([], set()))
-            episode_start, first, _ = placement.frames(camera.next is not None)
-            starts.add(episode_start)
-            if camera.next is None:
-                frames.extend(camera.frames[row, start:stop])
-                continue
-            if first == episode_start:  # Otherwise it was written as the step before's next.
-                frames.append(camera.frames[row, start])
-            frames.extend(camera.next[row, start:stop])
-    return work
-
-
-def _references(
-    steps: Steps, plan: streams.StreamPlan, tracks: Tracks
-) -> dict[NestedKey, dict[str, torch.Tensor]]:
-    places = {stream: place for place, stream in enumerate(tracks)}
-    found = {}
-    for position, camera in enumerate(steps.cameras):
-        which, frames, starts, stops = columns = np.empty((4, *steps.shape), np.int64)
-        for placement in plan.placements:
-            stretch = placement.stretch
-            mine = stretch.row, slice(stretch.start, stretch.stop)
-            starts[mine], first, stop = placement.frames(camera.next is not None)
-            which[mine] = places[placement.stream]
-            stops[mine] = stop if stretch.ends else _rows.OPEN_END
-            frames[mine] = np.arange(first, first + stretch.stop - stretch.start)
-        addresses = [writers[position].address for writers in tracks.values()]
-        which, frames, starts, stops = map(steps.as_given, columns)
-        found[camera.format.key] = _rows.build(addresses, which, frames, starts, stops)
+def _references(steps: Steps, plan: streams.Plan, tracks: Tracks) -> list[dict[NestedKey, Fields]]:
+    found: list[dict[NestedKey, Fields]] = []
+    for camera, (key, placements) in enumerate(zip(steps.keys, plan.placements, strict=True)):
+        places: dict[tuple[int, Next], int] = {}
+        rows = [
+            (places.setdefault((stream, following), len(places)), frame, *episode)
+            for stream, frame, episode, following in placements
+        ]
+        addresses = [tracks[stream][camera].address(following) for stream, following in places]
+        parts = steps.as_given(np.array(rows, np.int64).T)
+        found = found or [{} for _ in parts]
+        for part, columns in zip(found, parts, strict=True):
+            part[key] = _rows.build(addresses, *columns)
     return found

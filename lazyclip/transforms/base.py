@@ -76,9 +76,9 @@ class DecodingTransform(BufferTransform):
     def _outputs(self, out_key: NestedKey, rows: Rows, offsets: Ints | None) -> Outputs:
         return [(out_key, rows)]
 
-    def _laid_out(self, frames: torch.Tensor, rows: Rows) -> torch.Tensor:
-        """Arrange `[N, C, H, W]` frames as the caller gets them."""
-        return frames
+    def _read(self, wanted: list[tuple[NestedKey, Rows]], device: Any) -> list[torch.Tensor]:
+        """For each key, a tensor with an entry for each of its rows."""
+        return self._reader.read([rows.request(self.dtype) for _, rows in wanted], device)
 
     def _decode(self, data: TensorDictBase, optional: bool = False) -> dict[NestedKey, Any]:
         """The entries to add to `data`."""
@@ -101,7 +101,6 @@ class DecodingTransform(BufferTransform):
                     results[pad_key(name)] = torch.from_numpy(is_pad).to(device)
                 wanted.setdefault(device, []).append((name, rows))
         for device, group in wanted.items():
-            batches = self._reader.read([rows.request(self.dtype) for _, rows in group], device)
-            for (name, rows), frames in zip(group, batches, strict=True):
-                results[name] = rows.shaped(self._laid_out(frames, rows))
+            for (name, rows), frames in zip(group, self._read(group, device), strict=True):
+                results[name] = rows.shaped(frames)
         return results

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torchrl import data as rl
+from torchrl import envs
 
 from lazyclip._runtime.process import per_process
 
@@ -73,3 +75,57 @@ def _read(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return method(*args, **kwargs)
     finally:
         reads.discard(read)
+
+
+def rows_held_back(transform: Any) -> Any:
+    """The latest steps, which a `MultiStepTransform` keeps until it has seen their returns."""
+    return transform._buffer
+
+
+def computes_on_tensors(transform: Any) -> bool:
+    """Whether it works on the values at its `in_keys`, as opposed to moving or dropping them."""
+    own = type(transform)._apply_transform is not envs.Transform._apply_transform
+    return own or isinstance(transform, envs.ObservationTransform | envs.VecNorm | envs.VecNormV2)
+
+
+def decode_hindsight_goals() -> None:
+    """Have `HERReplayBuffer` decode the goals that it reads from its storage, past its transforms.
+
+    A transform takes part by having `_with_goals(rows, key)`.
+    """
+    method = rl.HERReplayBuffer._sample
+    if hasattr(method, "goals_decoded_by_lazyclip"):
+        return
+
+    @functools.wraps(method)
+    def sample(buffer: Any, batch_size: int) -> Any:
+        return _sample_with_goals(method, buffer, batch_size)
+
+    vars(sample)["goals_decoded_by_lazyclip"] = True
+    rl.HERReplayBuffer._sample = sample
+
+
+def _sample_with_goals(method: Callable[..., Any], buffer: Any, batch_size: int) -> Any:
+    decoders = [each for each in buffer.transform.modules() if hasattr(each, "_with_goals")]
+    if not decoders:
+        return method(buffer, batch_size)
+    # Other threads sample too, so only a twin of the buffer has its storage swapped.
+    twin = object.__new__(type(buffer))
+    vars(twin).update(vars(buffer))
+
+    def goals(index: Any) -> Any:
+        rows = buffer.storage.get(index)
+        for decoder in decoders:
+            rows = decoder._with_goals(rows, buffer.achieved_goal_key)
+        return rows
+
+    def draw_goals(*args: Any) -> Any:
+        vars(twin)["_storage"] = SimpleNamespace(get=goals)  # Reading them is all that is left.
+        return buffer._sample_goal_indices(*args)
+
+    vars(twin).update(
+        _sample_goal_indices=draw_goals,
+        _validate_storage_keys=buffer._validate_storage_keys,
+        _get_episode_ends=buffer._get_episode_ends,
+    )
+    return method(twin, batch_size)

@@ -404,11 +404,8 @@ def test_multi_step_returns_keep_their_own_next_frame(tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda s: s.set("pixels", s["pixels"] / 255), "ToTensorImage after the recorder"),
-        (lambda s: s.set("pixels", s["pixels"].long()), "Cast it to uint8"),
-        (lambda s: s.set("pixels", s["pixels"][:, [0, 1, 2, 0]]), "offsets= in place of CatFrames"),
-        (lambda s: s.set("pixels", s["pixels"][:, None]), "A frame is"),
-        (lambda s: s.set("pixels", s["pixels"].to(torch.uint16)), "3 for uint8"),
+        (lambda s: s.set("pixels", s["pixels"] / 255), "same transforms to both"),
+        (lambda s: s.set("pixels", s["number"]), "A frame is"),
         (lambda s: s.set(NEXT, s[NEXT][..., :8]), "same transforms to both"),
         (lambda s: s.exclude(NEXT), "without a next"),
         (lambda s: noise((3, 8, 8), torch.uint8), r"this batch has 'pixels': uint8 \[3, 8, 8\]"),

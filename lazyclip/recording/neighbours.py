@@ -1,0 +1,54 @@
+"""The recorder's place among a buffer's other transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.envs import Compose, Transform
+from torchrl.envs.transforms import MultiStepTransform
+
+from lazyclip.errors import UsageError
+from lazyclip.transforms import torchrl_private
+from lazyclip.transforms.base import BufferTransform, DecodingTransform
+from lazyclip.transforms.entries import next_key
+
+_REMEDY = "Put it after RecordVideoTransform, as buffer.insert_transform(0, recorder) does."
+
+
+def _in_order(transform: Any) -> Iterable[Any]:
+    if isinstance(transform, Compose):
+        return [inner for each in transform.transforms for inner in _in_order(each)]
+    return [transform]
+
+
+def _needs_pixels(transform: Transform, recorder: Transform) -> bool:
+    computes = torchrl_private.computes_on_tensors(transform) or (
+        isinstance(transform, BufferTransform) and not isinstance(transform, DecodingTransform)
+    )
+    recorded = {*recorder.in_keys, *map(next_key, recorder.in_keys)}
+    return computes and not recorded.isdisjoint(transform.in_keys or ())
+
+
+def check(recorder: Transform, containers: Iterable[Any]) -> Callable[[], TensorDictBase | None]:
+    """Refuse a place that can't work. Returns a way to see what n-step returns are holding back."""
+    n_steps = []
+    for container in containers:
+        passed = False
+        for transform in _in_order(container) if len(container.transforms) > 1 else ():
+            if transform is recorder:
+                passed = True
+            elif isinstance(transform, MultiStepTransform):
+                n_steps.append(transform)
+                if not passed:
+                    raise UsageError(
+                        "MultiStepTransform would see the rows after their next frames have been "
+                        f"recorded, and could not shift them. {_REMEDY}"
+                    )
+            elif not passed and _needs_pixels(transform, recorder):
+                raise UsageError(
+                    f"On sampling, {type(transform).__name__} would run before the frames at "
+                    f"{transform.in_keys} have been decoded. {_REMEDY}"
+                )
+    return lambda: torchrl_private.rows_held_back(n_steps[0]) if len(n_steps) == 1 else None
