@@ -480,23 +480,21 @@ static void close_decoder(PyObject *capsule) {
 }
 
 static PyObject *open_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const char *functions, *tables;
-    Py_ssize_t size, table_bytes;
+    PyObject *functions, *tables;
     int packed;
-    if (!PyArg_ParseTuple(arguments, "y#y#p", &functions, &size, &tables, &table_bytes, &packed))
-        return NULL;
-    Decoder *d = av.open && size == sizeof(Zstd) ? calloc(1, sizeof *d) : NULL;
-    if (!d) Py_RETURN_NONE;
+    if (!PyArg_ParseTuple(arguments, "SSp", &functions, &tables, &packed)) return NULL;
+    Decoder *d = av.open && PyBytes_Size(functions) == sizeof(Zstd) ? calloc(1, sizeof *d) : NULL;
+    if (!d) return Py_BuildValue("");
     PyObject *capsule = PyCapsule_New(d, "decoder", close_decoder);
     if (!capsule) return free(d), NULL;
-    memcpy(&d->zstd, functions, size);
-    d->packed = packed, d->table_bytes = table_bytes;
-    if ((d->inflater = d->zstd.create()) && reserve(&d->tables, table_bytes)) {
-        memcpy(d->tables.data, tables, table_bytes);
+    memcpy(&d->zstd, PyBytes_AsString(functions), sizeof(Zstd));
+    d->packed = packed, d->table_bytes = PyBytes_Size(tables);
+    if ((d->inflater = d->zstd.create()) && reserve(&d->tables, d->table_bytes)) {
+        memcpy(d->tables.data, PyBytes_AsString(tables), d->table_bytes);
         return capsule;
     }
-    Py_DECREF(capsule);
-    Py_RETURN_NONE;
+    Py_DecRef(capsule);
+    return Py_BuildValue("");
 }
 
 static PyObject *open_decoder(PyObject *Py_UNUSED(module), PyObject *arguments) {

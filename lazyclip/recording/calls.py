@@ -12,10 +12,10 @@ from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 
 class Write:
-    """A call of `add` or `extend`, or an assignment to `index`."""
+    """A call of `add` or `extend`, or an assignment of `value` to `index`."""
 
-    def __init__(self, buffer: ReplayBuffer, index: Any) -> None:
-        self.buffer, self.index = buffer, index
+    def __init__(self, buffer: ReplayBuffer, index: Any = None, value: Any = None) -> None:
+        self.buffer, self.index, self.value = buffer, index, value
         self.if_it_fails: list[Callable[[], None]] = []
 
 
@@ -46,7 +46,7 @@ def _watched(method: Callable[..., Any], assigns: bool) -> Callable[..., Any]:
 
 @torch.compiler.disable(recursive=False)
 def _call(method: Callable[..., Any], assigns: bool, args: Any, kwargs: Any) -> Any:
-    write = Write(args[0], args[1] if assigns else None)
+    write = Write(*args) if assigns else Write(args[0])
     token = _write.set(write)
     try:
         return method(*args, **kwargs)

@@ -111,7 +111,7 @@ def read(
 def stored_kind(storage: Any, key: NestedKey) -> Kind | None:
     """What a storage's rows hold under `key`, if it has a recorded one that can be read."""
     row = storage[0] if len(storage) else None
-    value = row.get(key, None) if isinstance(row, TensorDictBase) else None
+    value: Any = row.get(key, None) if isinstance(row, TensorDictBase) else None
     if not holds_references(value):
         return None
     try:

@@ -128,7 +128,7 @@ class _Grid:
         flag = data.get(key, None)
         if not isinstance(flag, torch.Tensor):
             return None
-        grid = self._array(flag)
+        grid: Any = self._array(flag)
         # With a flag for each agent, the episode goes on until all of them are done.
         if grid.size != self.shape[0] * self.shape[1]:
             grid = grid.reshape(*self.shape, -1).all(-1)

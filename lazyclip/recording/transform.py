@@ -10,7 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, lazy_stack
+from tensordict import (
+    LazyStackedTensorDict,
+    NestedKey,
+    TensorDict,
+    TensorDictBase,
+    lazy_stack,
+    unravel_key,
+)
 
 from lazyclip._codec.encoder import Coding
 from lazyclip._decode.reader import Reader
@@ -182,6 +189,8 @@ class RecordVideoTransform(SessionTransform):
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if write := calls.current_write():
+            self._refuse_pixels(write)
         if self._decodes and (parts := _unequal_parts(tensordict)):
             return lazy_stack([self.forward(part) for part in parts], tensordict.stack_dim)
         if self._decodes:
@@ -189,6 +198,20 @@ class RecordVideoTransform(SessionTransform):
             tensordict = put_frames(tensordict.clone(recurse=False), self._decode(tensordict))
         self._session.tick()
         return tensordict
+
+    def _refuse_pixels(self, write: calls.Write) -> None:
+        """Given a key or several indices, TorchRL reads the rows and assigns to what it gets."""
+        named = unravel_key((write.index,)) if isinstance(write.index, str | tuple) else None
+        if named is None or not self._decodes:
+            return
+        given = TensorDict({named: write.value} if named else write.value, [])
+        for key in (*self.in_keys, *map(next_key, self.in_keys)):
+            if given.get(key, None) is not None:
+                raise UsageError(
+                    f"buffer[{write.index!r}] = ... passes a buffer's transforms by, so the frames "
+                    f"at {key!r} would be lost. Assign whole rows with a single index, as in "
+                    "buffer[3:5] = rows, or leave the frames out."
+                )
 
     def _with_goals(self, rows: TensorDictBase, key: NestedKey) -> TensorDictBase:
         """Decode `key` alone, for a buffer that takes goals straight from its storage."""

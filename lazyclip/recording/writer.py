@@ -256,6 +256,6 @@ def _references(steps: Steps, plan: streams.Plan, tracks: Tracks) -> list[dict[N
         addresses = [tracks[stream][camera].address(following) for stream, following in places]
         parts = steps.as_given(np.array(rows, np.int64).T)
         found = found or [{} for _ in parts]
-        for part, columns in zip(found, parts, strict=True):
-            part[key] = _rows.build(addresses, *columns)
+        for part, (which, frames, starts, stops) in zip(found, parts, strict=True):
+            part[key] = _rows.build(addresses, which, frames, starts, stops)
     return found
