@@ -44,7 +44,9 @@ def test_no_other_module_uses_private_names():
     names = {name for name in names if name[0] == "_" and name[-1] != "_"} - HOOKS
     assert {"_replay_lock", "_storage", "_container", "_tensordict", "_from_tensordict"} <= names
 
-    for path in set(Path(lazyclip.__file__).parent.rglob("*.py")) - {Path(private.__file__)}:
+    for path in Path(lazyclip.__file__).parent.rglob("*.py"):
+        if path.name == "torchrl_private.py":  # One for transforms, one for a dataset's storage.
+            continue
         if path.parent.name in ENGINE and not re.search("torchrl|tensordict", path.read_text()):
             continue
         used, own = set(), set()

@@ -64,11 +64,12 @@ def index_from_tables(source: Source, wanted: int | None) -> Index | None:
     if mp4.movie_span(source) is None:
         return None
     frugal = _Frugal(source)
+    read = frugal if source.remote else source
     try:
-        with no_fork(), open_container(frugal, "mov", probesize="32") as container:
+        with no_fork(), open_container(read, "mov", probesize="32") as container:
             if wanted is None and len(container.streams.video) > 1:
                 # Which is best depends on how much FFmpeg has read, so read as a scan does.
-                with open_container(frugal) as probed:
+                with open_container(read) as probed:
                     wanted = streams.choose(source, probed, None)[0].index
             index = _index(source, *streams.choose(source, container, wanted))
         in_parallel(lambda span: _inspect(source, index, *span), _in_doubt(source, index))

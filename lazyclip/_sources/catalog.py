@@ -6,12 +6,14 @@ Once an index is in hand the file's identity needs no further check: each packet
 verified as it is read.
 
 A remote MP4 is indexed from its sample tables, and has no checksums. A tag of the object's version
-then stands in for the digest, and every response must match it.
+then stands in for the digest, and every response must match it. So is a local MP4 that a dataset
+names, whose rows were placed by those tables.
 """
 
 from __future__ import annotations
 
 import threading
+import uuid
 from dataclasses import replace
 
 import numpy as np
@@ -26,13 +28,14 @@ from lazyclip._io import paths, remote
 from lazyclip._io.locate import open_source
 from lazyclip._io.remote import IndexedSource, RemoteSource
 from lazyclip._io.source import END_BYTES, Source, Stamp, fingerprint, is_shortage, naming_shortages
-from lazyclip._runtime import memory
+from lazyclip._runtime import cache_folder, memory
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import per_process, warn_once
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS, MAX_FRAMES
 from lazyclip._sources import segment_index
 from lazyclip._sources.address import FILE, UNKNOWN, Address
 from lazyclip._sources.frame_source import FrameSource, Video
+from lazyclip._sources.unscanned import UnscannedFile
 from lazyclip.errors import (
     InvalidVideoError,
     LazyClipError,
@@ -45,6 +48,7 @@ MEMORY_BYTES = 512 << 20
 SCANNED_UP_TO_BYTES = 2 * END_BYTES
 # How many keyframes from the start the first listed one is looked for, on behalf of old references.
 _MOST_UNLISTED = 64
+_MISCOUNT = "last-miscount"
 
 opened = per_process(lambda: Lru[FrameSource](MEMORY_BYTES), inherited=True)
 _fingerprints = per_process(lambda: Lru[bytes](1 << 15), inherited=True)
@@ -104,8 +108,10 @@ def _build_index(source: Source, stream: int | None, stamp: Stamp, may_scan: boo
         at_hand = stamp.size <= SCANNED_UP_TO_BYTES or source.is_whole
         index = None if at_hand else index_from_tables(source, stream)
         return scan_copy(source, stream) if index is None and may_scan else index
-    if not may_scan:
-        return None
+    return _scan_local(source, stream, stamp) if may_scan else None
+
+
+def _scan_local(source: Source, stream: int | None, stamp: Stamp) -> Index:
     index = segment_index.of_delta_file(source) or scan(source, stream)
     if source.stamp() != stamp:
         raise VideoChangedError(
@@ -148,7 +154,7 @@ def _identify(source: Source, stream: int | None, may_scan: bool) -> tuple[Addre
         if known and isinstance(video := opened().get(known), Video) and video.name == source.name:
             return known, video
         index = index_cache.load(key)
-        if index is None:
+        if index is None or not (index.verified or source.remote):
             index = _build_index(source, stream, stamp, may_scan)
             if index is None:
                 return address, None
@@ -167,24 +173,28 @@ def best_known(video: Video) -> Video:
 
 
 def scan_in_full(video: Video) -> None:
-    """Scan a remote video whose packets are not what its sample tables led us to assume."""
+    """Scan a video whose sample tables will no longer do."""
     held = video.source
-    assert isinstance(held, IndexedSource)
+    assert isinstance(held, IndexedSource | UnscannedFile)
     with _scan_lock(video.name), naming_shortages(video.name):
         if video.scanned:
             return
-        stamp, source = held.stamp(), RemoteSource(video.name)
+        stamp, source = held.stamp(), open_source(video.name)
         if source.stamp() != stamp or _fingerprint(source, stamp) != held.fingerprint:
-            raise remote.changed(video.name)
+            raise remote.changed(video.name) if source.remote else _changed(video.name)
         address = Address(video.name, video.stream, held.fingerprint, _tag(source, stamp))
         index = index_cache.load(_key(address, stamp))  # Another process may have scanned it.
         if index is None or not index.verified:
-            index = scan_copy(source, video.index.stream)
+            if isinstance(source, RemoteSource):
+                index = scan_copy(source, video.index.stream)
+            else:
+                index = _scan_local(source, video.index.stream, stamp)
         index = _store(index, address, stamp)
         before, after = (known.offsets[known.packets] for known in (video.index, index))
         # A table that only had the order wrong gave no frame: `inspection` sees to that.
         if not np.array_equal(np.sort(before), np.sort(after)):
             opened().clear()
+            _note_miscount()
             raise InvalidVideoError(
                 f"{video.name} has {len(index)} frames, but its sample tables list "
                 f"{len(video.index)}, so frames read from it so far may be misnumbered. It is now "
@@ -228,12 +238,41 @@ def open_file(address: Address) -> Video:
     # A dataset's rows were placed by the header's count of frames, without a scan.
     counted = int.from_bytes(address.extra, "little")
     if address.kind == FILE and address.extra and len(video.index) != counted:
+        _note_miscount()
         raise InvalidVideoError(
             f"{video.name} has {len(video.index)} frames, but its header counts {counted}, so the "
             "dataset's rows can't be matched to them. Re-encode it, or load the dataset again now "
             "that the file is indexed."
         )
     return video
+
+
+def _note_miscount() -> None:
+    cache_folder.store(_MISCOUNT, uuid.uuid4().bytes)
+
+
+def last_miscount() -> bytes:
+    """Changes whenever a scan belies a header, so that what was cached from headers lapses."""
+    return cache_folder.load(_MISCOUNT) or b""
+
+
+def _unscanned(source: Source, address: Address, stamp: Stamp) -> Video | None:
+    """A dataset's local video by its sample tables, unless it has been scanned or needs to be."""
+    with _scan_lock(source.name):
+        index = index_cache.load(_key(address, stamp))
+        if index is None and stamp.size > SCANNED_UP_TO_BYTES:
+            index = index_from_tables(source, address.stream)
+            index = index and _store(index, address, stamp)
+    if index is None or index.verified or len(index) != int.from_bytes(address.extra, "little"):
+        return None
+    return _video(UnscannedFile(source, stamp, address.fingerprint), index, address, None)
+
+
+def _changed(name: str) -> VideoChangedError:
+    return VideoChangedError(
+        f"{name} has changed since the reference was built, so its frames may be other ones. "
+        "Restore the original file, or rebuild the references."
+    )
 
 
 def _reopen(address: Address) -> Video:
@@ -251,6 +290,9 @@ def _reopen(address: Address) -> Video:
     if tagged and digest != _tag(source, stamp):
         raise remote.changed(source.name)
     if address.fingerprint in (UNKNOWN, _fingerprint(source, stamp)):
+        by_tables = address.extra and digest == UNKNOWN and not source.remote
+        if by_tables and (video := _unscanned(source, address._replace(path=source.name), stamp)):
+            return video
         _, video = _identify(source, address.stream, may_scan=True)
         assert video is not None
         if tagged or digest == UNKNOWN or video.index.digest in (UNKNOWN, digest):
@@ -262,10 +304,7 @@ def _reopen(address: Address) -> Video:
             if (index := video.index.from_frame(first)).digest == digest:
                 index_cache.store(index, (address.fingerprint, digest, address.stream), None)
                 return replace(video, index=index)
-    raise VideoChangedError(
-        f"{source.name} has changed since the reference was built, so its frames may be other "
-        "ones. Restore the original file, or rebuild the references."
-    )
+    raise _changed(source.name)
 
 
 def keep_open(address: Address, source: FrameSource) -> None:

@@ -47,7 +47,9 @@ def not_codes(path: str, pixel_format: str) -> InvalidVideoError:
     )
 
 
-def address_of(file: Address, frames: int, scale: Scale) -> Address:
+def address_of(file: Address, scale: Scale) -> Address:
+    """`file` has its count of frames in `extra`."""
+    frames = int.from_bytes(file.extra, "little")
     return file._replace(kind=DEPTH_FILE, extra=_EXTRA.pack(_VERSION, frames, *scale))
 
 

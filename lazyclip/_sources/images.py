@@ -39,6 +39,9 @@ _EXTRA = struct.Struct("<BBd")
 _VERSION = 1
 _MAX_NAME_BYTES = 160
 
+# Starts the names of the columns that hold each episode's final observation, if it has one.
+FINAL = "lazyclip/final/"
+
 # References hold positions in this table: only append to it, and with a new version.
 _UNITS = ("not depth", "unstated", "m", "mm")
 
@@ -194,6 +197,9 @@ class ImageColumn(FrameSource):
             if pa.types.is_struct(cells.type):
                 cells = cells.flatten()[cells.type.get_field_index("bytes")]
             cells = cells.cast(pa.large_binary())
+            if self._column.startswith(FINAL) and 0 < cells.null_count < len(cells):
+                # No reference points at an episode that has no final observation.
+                cells = cells.fill_null(cells.drop_null()[0])
             return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
 
     @property

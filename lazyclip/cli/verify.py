@@ -18,11 +18,13 @@ from lazyclip._decode.driver import play
 from lazyclip._io.progress import progress
 from lazyclip._io.source import is_shortage
 from lazyclip._reference.display import frame_ranges
+from lazyclip._reference.rows import group_rows
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
 from lazyclip.datasets.lerobot import load_lerobot
-from lazyclip.datasets.lerobot.layout import read_layout
+from lazyclip.datasets.lerobot.layout import misplaced, read_layout, select, warn_of
+from lazyclip.datasets.lerobot.parts import PART_STEPS, PartReader
 from lazyclip.errors import DamagedVideoError, LazyClipError, VideoChangedError
 from lazyclip.ref import VideoClipRef
 
@@ -109,7 +111,10 @@ def _check_dataset(root: str) -> Iterator[str]:
         yield str(error)
         return
     yield from (str(fault.error) for fault in layout.faults)
-    pictures = [camera for camera in layout.cameras if camera not in layout.clips]
+    metadata, pictures = layout.metadata, [c for c in layout.cameras if c not in layout.clips]
+    known = {episode for fault in layout.faults for episode in fault.episodes}
+    timed = PartReader(metadata, [*layout.clips], [*{"timestamp"} & metadata.features.keys()])
+    problems: list[str] = []
 
     def read(episodes: list[int]) -> None:
         steps = load_lerobot(root, episodes=episodes, cameras=pictures)
@@ -117,8 +122,14 @@ def _check_dataset(root: str) -> Iterator[str]:
             if isinstance(value, VideoClipRef):
                 for part in value.split(64):
                     part.decode()
+        placed = timed.place(select(metadata, episodes))[1]
+        problems.extend(str(f.error) for f in placed.faults if known.isdisjoint(f.episodes))
+        problems.extend(misplaced(remark) for remark in placed.remarks if remark.doubt)
+        warn_of((remark for remark in placed.remarks if not remark.doubt), placed.episodes)
 
-    yield from _culprits(layout.episodes.tolist(), read)
+    for _, places in group_rows(np.cumsum(layout.lengths) // PART_STEPS):
+        yield from _culprits(layout.episodes[places].tolist(), read)
+    yield from problems
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,31 +1,21 @@
-"""Episodes in one tensordict, and their transitions, though nothing follows a last action."""
+"""Turns steps into transitions, though often nothing follows an episode's last action. Pure."""
 
 from __future__ import annotations
 
-import warnings
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import torch
-from tensordict import TensorDict
+from numpy.typing import NDArray
 
-from lazyclip._index.index import Ints
-from lazyclip._reference.rows import window_at
-from lazyclip.errors import LazyClipWarning, UsageError
+from lazyclip.errors import UsageError
 
 Key = tuple[str, ...]
+Flags = NDArray[np.bool_]
 
 LAST_STEPS = ("auto", "terminal", "drop")
-
-
-class Episodes(NamedTuple):
-    """Whole episodes, back to back."""
-
-    data: TensorDict
-    keys: dict[str, Key]  # By LeRobot's name. Has "task" even where `data` does not.
-    episodes: Ints
-    lengths: Ints
-    cameras: list[str]
+OUTCOMES: tuple[Key, ...] = (("next", "done"), ("next", "terminated"), ("next", "truncated"))
+_DONE, _TERMINATED, _TRUNCATED = OUTCOMES
 
 
 def check_options(transitions: bool, last_step: str) -> None:
@@ -35,59 +25,42 @@ def check_options(transitions: bool, last_step: str) -> None:
         raise UsageError("last_step applies to transitions. Pass transitions=True.")
 
 
-def observed(steps: Episodes) -> list[Key]:
+def observed(keys: Mapping[str, Key], cameras: Sequence[str]) -> list[Key]:
     """The keys that need a value under "next", and have none in the dataset."""
-    taken = set(steps.keys.values())
+    taken = set(keys.values())
     return [
         key
-        for name, key in steps.keys.items()
-        if name in steps.cameras or {name.partition(".")[0], key[0]} & {"observation", "state"}
+        for name, key in keys.items()
+        if name in cameras or {name.partition(".")[0], key[0]} & {"observation", "state"}
         if key[0] != "next" and ("next", *key) not in taken and name != "task"
     ]
 
 
-def with_outcomes(steps: Episodes, last_step: str, root: str) -> tuple[TensorDict, Ints]:
-    """The steps that are transitions, with their reward and flags; and their rows in `steps`."""
-    data = steps.data.copy()
-    nowhere = torch.zeros(len(data), 1, dtype=torch.bool)
-    last = nowhere.clone()
-    last[np.cumsum(steps.lengths) - 1] = True
+def _flags(steps: Mapping[Key, Any], count: int) -> tuple[Flags, Flags, Flags]:
+    nowhere = np.zeros((count, 1), bool)
+    done, truncated = (steps.get(key, nowhere).astype(bool) for key in (_DONE, _TRUNCATED))
+    return done, steps.get(_TERMINATED, done & ~truncated).astype(bool), truncated
 
-    def flag(name: str, default: torch.Tensor) -> torch.Tensor:
-        return data.get(("next", name), default).bool()
 
-    done, truncated = flag("done", nowhere), flag("truncated", nowhere)
-    terminated = flag("terminated", done & ~truncated)
+def drops_last(last_steps: Mapping[Key, Any], has_final: Flags, last_step: str) -> Flags:
+    """For each episode, whether its last step is no transition."""
+    if last_step != "auto":
+        return np.full(len(has_final), last_step == "drop")
+    return ~(_flags(last_steps, len(has_final))[1][:, 0] | has_final)
+
+
+def outcomes(
+    steps: Mapping[Key, Any], last: Flags, last_kept: Flags, last_step: str
+) -> dict[Key, np.ndarray]:
+    """The reward and the flags of `steps`, given which are their episodes' last steps."""
+    done, terminated, truncated = _flags(steps, len(last))
     if last_step == "terminal":
-        terminated, truncated = terminated | last, truncated & ~last
-    dropped = last if last_step == "drop" else last & ~terminated
-    done = done | terminated | truncated | last | dropped.roll(-1, 0)
-
-    reward = data.get(("next", "reward"), None)
-    if reward is None:
-        reward = data.get(("next", "success"), None)
-    if reward is None:
-        reward = nowhere
-        warnings.warn(
-            f"No next.reward or next.success was loaded from {root}, so every reward is 0. If "
-            'another column holds it, pass key_map={column: ("next", "reward")}.',
-            LazyClipWarning,
-            stacklevel=3,
-        )
-    data.set(("next", "reward"), reward.float())
-    data.set(("next", "done"), done)
-    data.set(("next", "terminated"), terminated)
-    data.set(("next", "truncated"), truncated | (done & ~terminated))
-    rows = np.flatnonzero(~dropped.numpy())
-    if not len(rows):
-        raise UsageError(f"The episodes chosen from {root} have one step each: no transitions.")
-    return (data[torch.from_numpy(rows)] if dropped.any() else data), rows
-
-
-def transitions_of(steps: Episodes, last_step: str, root: str) -> TensorDict:
-    data, rows = with_outcomes(steps, last_step, root)
-    stops = np.repeat(np.cumsum(steps.lengths), steps.lengths)[rows]
-    following = torch.from_numpy(window_at(rows, [1], rows, stops)[0][:, 0])
-    for key in observed(steps):
-        data.set(("next", *key), steps.data.get(key)[following])
-    return data
+        terminated, truncated = terminated | last[:, None], truncated & ~last[:, None]
+    done = done | terminated | truncated | last_kept[:, None]
+    reward = steps.get(("next", "reward"), steps.get(("next", "success"), np.zeros_like(done)))
+    return {
+        ("next", "reward"): reward.astype(np.float32),
+        _DONE: done,
+        _TERMINATED: terminated,
+        _TRUNCATED: truncated | (done & ~terminated),
+    }

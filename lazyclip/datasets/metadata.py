@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,19 +19,32 @@ from lazyclip._io import files, paths
 from lazyclip._io.locate import exists, list_files, open_source
 from lazyclip._io.progress import for_each_file
 from lazyclip._runtime.settings import MAX_FRAMES
+from lazyclip._runtime.versions import refuse_newer
+from lazyclip.datasets import hub
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError, VideoNotFoundError
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 _EPISODES_PATH = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
 _VIDEO_FIELDS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
 
+# What lazyclip's writer adds to the format. It is a stored format, which docs/datasets.md gives.
+_EXTENSION_PATH, _EXTENSION_VERSION = "meta/lazyclip.json", 1
+HAS_FINAL = "lazyclip/has_final"
+
 Stats = dict[str, dict[str, torch.Tensor]]
+
+
+class Files(NamedTuple):
+    """Episode i is in `paths[which[i]]`, in the order of `episodes`."""
+
+    paths: list[str]
+    which: Ints
 
 
 class Claims(NamedTuple):
     """Where the metadata puts each episode of a camera, in the order of `episodes`."""
 
-    paths: list[str]
+    files: Files
     start_seconds: NDArray[np.float64]
     stop_seconds: NDArray[np.float64]  # Infinite where the episode has the file to itself.
 
@@ -38,12 +53,12 @@ class LeRobotMetadata:
     """The description of a LeRobot dataset. It reads `meta/` alone: no data and no video.
 
     Args:
-        root: The dataset's folder or URL, which holds `meta/info.json`.
+        root: The dataset's folder or URL, which holds `meta/info.json`; or its id on the Hub.
 
     Attributes:
         root: The folder as an absolute path, or the URL.
         info: The contents of `meta/info.json`.
-        version: "v2.0", "v2.1" or "v3.0".
+        version: Such as "v2.1" or "v3.0".
         fps: Steps per second.
         features: The dtype, shape and names of each column and camera.
         cameras: The names of the features that are videos or images.
@@ -53,22 +68,30 @@ class LeRobotMetadata:
     _unlisted_tasks: Sequence[int] = ()
 
     def __init__(self, root: paths.PathLike) -> None:
-        self.root = paths.absolute(root).rstrip("/")
+        self.root = hub.locate(root)
         path = self._path("meta/info.json")
         try:
             self.info = files.read_json(path)
         except VideoNotFoundError:
             raise VideoNotFoundError(
                 f"{path} does not exist. Give the folder of a LeRobot dataset, which holds meta/ "
-                "and data/. For one on the Hugging Face Hub, give hf://datasets/USER/NAME."
+                "and data/. For one on the Hugging Face Hub, give USER/NAME."
             ) from None
         with files.expecting(path):
             storage = self.info.get("storage_format") or "parquet"
             self.version = "v" + str(self.info["codebase_version"]).removeprefix("v")
-            if self.version not in VERSIONS or storage not in ("parquet", "lerobot"):
+            in_files = storage in ("parquet", "lerobot")
+            if not (re.fullmatch(r"v[23]\.\d+", self.version) and in_files):
                 raise InvalidVideoError(
                     f"{path} describes a {self.version} dataset stored as {storage}. lazyclip "
                     f"reads {', '.join(VERSIONS)} in parquet and MP4. Convert it with LeRobot."
+                )
+            if self.version not in VERSIONS:
+                warnings.warn(
+                    f"{path} describes a {self.version} dataset, which is newer than lazyclip. It "
+                    "is read as the versions before it are, so check a few frames.",
+                    LazyClipWarning,
+                    stacklevel=2,
                 )
             self.fps = float(self.info["fps"])
             if not 0 < self.fps < math.inf:
@@ -88,6 +111,34 @@ class LeRobotMetadata:
     def episode_lengths(self) -> list[int]:
         """The count of steps in each of `episodes`."""
         return self._episodes["length"].tolist()
+
+    @property
+    def splits(self) -> dict[str, list[int]]:
+        """The episodes of each split that the dataset names."""
+        numbers, found = self._episodes["episode_index"], {}
+        with files.expecting(f"{self._path('meta/info.json')} (splits)"):
+            for name, span in (self.info.get("splits") or {}).items():
+                first, stop = map(_whole, span.split(":"))
+                found[name] = numbers[(first <= numbers) & (numbers < stop)].tolist()
+        with files.expecting(self._path(_EXTENSION_PATH)):
+            for name, episodes in (self._extension.get("splits") or {}).items():
+                found[name] = [_whole(episode) for episode in episodes]
+        return found
+
+    def split_episodes(self, fraction: float, seed: int = 0) -> tuple[list[int], list[int]]:
+        """Hold out `fraction` of the episodes at random: the rest, and those held out.
+
+        The result depends on the episodes' numbers and `seed` alone, so all ranks agree.
+        """
+        episodes = self._episodes["episode_index"][self._episodes["length"] > 0].tolist()
+        if not 0 < fraction < 1 or len(episodes) < 2:
+            raise UsageError(
+                f"A split needs a fraction between 0 and 1, and two episodes or more; got "
+                f"{fraction}, and {self.root} has {len(episodes)}."
+            )
+        episodes.sort(key=lambda number: hashlib.blake2b(f"{seed} {number}".encode()).digest())
+        count = min(max(1, round(fraction * len(episodes))), len(episodes) - 1)
+        return sorted(episodes[count:]), sorted(episodes[:count])
 
     @functools.cached_property
     def tasks(self) -> list[str]:
@@ -115,7 +166,7 @@ class LeRobotMetadata:
         """`stats[column][name]` over the whole dataset: min, max, mean, std and any others."""
         names = ["meta/stats.json", "meta/episodes_stats.jsonl"]
         # A conversion to v2.1 can leave the older file behind, and nothing updates it.
-        for name in reversed(names) if self.version == "v2.1" else names:
+        for name in reversed(names) if not self._packed and self.version != "v2.0" else names:
             if exists(path := self._path(name)):
                 with files.expecting(path):
                     whole = name.endswith(".json")
@@ -139,7 +190,7 @@ class LeRobotMetadata:
     @property
     def _packed(self) -> bool:
         """Whether episodes share files."""
-        return self.version == "v3.0"
+        return self.version.startswith("v3.")
 
     def _path(self, relative: str) -> str:
         return f"{self.root}/{relative}"
@@ -151,28 +202,62 @@ class LeRobotMetadata:
                 raise ValueError(f"{relative} lies outside the dataset")
         return self._path(relative)
 
-    def _paths(self, template: str, prefix: str, **fields: str) -> list[str]:
+    @functools.cached_property
+    def _extension(self) -> dict[str, Any]:
+        if not exists(path := self._path(_EXTENSION_PATH)):
+            return {}
+        found = files.read_json(path)
+        with files.expecting(path):
+            refuse_newer(path, _whole(found["version"]), _EXTENSION_VERSION)
+        return found
+
+    @property
+    def _saved_keys(self) -> dict[str, tuple[str, ...]]:
+        """The keys that columns had in the buffer that the dataset was saved from."""
+        with files.expecting(f"{self._path(_EXTENSION_PATH)} (keys)"):
+            saved = (self._extension.get("keys") or {}).items()
+            if not all(key and isinstance(key, list) for _, key in saved):
+                raise ValueError("a key must be a list of names")
+            return {name: tuple(map(str, key)) for name, key in saved}
+
+    @functools.cached_property
+    def _vectors(self) -> frozenset[str]:
+        """The columns of shape [1] whose rows are vectors, not scalars."""
+        with files.expecting(f"{self._path(_EXTENSION_PATH)} (vectors)"):
+            return frozenset(self._extension.get("vectors") or ())
+
+    @property
+    def _has_final(self) -> NDArray[np.bool_]:
+        """For each episode, whether the dataset holds the observation after its last action."""
+        if not self._extension.get("final_frames"):
+            return np.zeros(len(self._episodes["length"]), bool)
+        with files.expecting(self._path("meta/episodes")):
+            return self._episodes[HAS_FINAL].astype(bool)
+
+    def _files(self, template: str, prefix: str, **fields: str) -> Files:
         """The file that `template` gives for each episode."""
         if not self._packed:
             with files.expecting(self._path("meta/info.json")):
                 size = _whole(self.info.get("chunks_size") or 1000)
-            return [
-                self._fill(template, episode_chunk=number // size, episode_index=number, **fields)
-                for number in self.episodes
-            ]
-        with files.expecting(self._path("meta/episodes")):
-            columns = (self._episodes[f"{prefix}/{name}"] for name in _VIDEO_FIELDS[:2])
-            places = list(zip(*(map(_whole, column.tolist()) for column in columns), strict=True))
-        named = {
-            (chunk, file): self._fill(template, chunk_index=chunk, file_index=file, **fields)
-            for chunk, file in set(places)
-        }
-        return [named[place] for place in places]
+            places = [{"episode_chunk": n // size, "episode_index": n} for n in self.episodes]
+            which: Ints = np.arange(len(places))
+        else:
+            with files.expecting(self._path("meta/episodes")):
+                chunk, file = (
+                    _whole_numbers(self._episodes[f"{prefix}/{name}"]) for name in _VIDEO_FIELDS[:2]
+                )
+            _, firsts, which = np.unique(chunk * (file.max() + 1) + file, True, True)
+            places = [{"chunk_index": int(chunk[n]), "file_index": int(file[n])} for n in firsts]
+        # A template can give several places one path.
+        named: dict[str, int] = {}
+        filled = (self._fill(template, **place, **fields) for place in places)
+        numbers = np.array([named.setdefault(path, len(named)) for path in filled])
+        return Files(list(named), numbers[which])
 
     def _claims(self, camera: str) -> Claims:
-        names = self._paths("video_path", f"videos/{camera}", video_key=camera)
+        names = self._files("video_path", f"videos/{camera}", video_key=camera)
         if not self._packed:
-            return Claims(names, np.zeros(len(names)), np.full(len(names), np.inf))
+            return Claims(names, np.zeros(len(names.which)), np.full(len(names.which), np.inf))
         with files.expecting(self._path("meta/episodes")):
             start, stop = (
                 self._episodes[f"videos/{camera}/{name}"].astype(np.float64)
@@ -190,7 +275,7 @@ class LeRobotMetadata:
                 raise InvalidVideoError(f"{path} lists no episodes. Restore it, or record some.")
             table = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
             for name in ("episode_index", "length"):
-                table[name] = np.array([_whole(value) for value in table[name].tolist()], np.int64)
+                table[name] = _whole_numbers(table[name])
             numbers, first, counts = np.unique(
                 table["episode_index"], return_index=True, return_counts=True
             )
@@ -209,6 +294,7 @@ class LeRobotMetadata:
     def _episode_tables(self) -> list[dict[str, Any]]:
         wanted = ["episode_index", "length", "data/chunk_index", "data/file_index"]
         wanted += [f"videos/{camera}/{name}" for camera in self.cameras for name in _VIDEO_FIELDS]
+        wanted.append(HAS_FINAL)
 
         def read(path: str) -> dict[str, Any]:
             with files.open_parquet(open_source(path)) as parquet:
@@ -216,8 +302,10 @@ class LeRobotMetadata:
                 table = parquet.read([n for n in wanted if n in present], use_threads=False)
             return {name: table[name].to_numpy() for name in table.column_names}
 
-        found = parquet_files(self._path("meta/episodes")) or self._numbered_episode_tables()
-        return for_each_file("Reading episodes", read, found)
+        return for_each_file("Reading episodes", read, self._episode_files())
+
+    def _episode_files(self) -> list[str]:
+        return parquet_files(self._path("meta/episodes")) or self._numbered_episode_tables()
 
     def _numbered_episode_tables(self) -> list[str]:
         """Count upwards, for servers that can't list a folder."""
@@ -239,9 +327,9 @@ def parquet_files(folder: str) -> list[str]:
     return [path for path in names if "/." not in path[len(folder) :]]
 
 
-def positions_of(numbers: Ints, among: Ints) -> Ints:
-    """Where each of `numbers` is in `among`, or -1."""
-    order = np.argsort(among)
+def positions_of(numbers: Ints, among: Ints, order: Ints | None = None) -> Ints:
+    """Where each of `numbers` is in `among`, or -1. `order` sorts `among`."""
+    order = np.argsort(among) if order is None else order
     found = order[np.minimum(among.searchsorted(numbers, sorter=order), len(among) - 1)]
     return np.where(among[found] == numbers, found, -1)
 
@@ -263,6 +351,12 @@ def _whole(value: Any) -> int:
     if number < 0 or not number.is_integer():
         raise ValueError(f"expected a whole number of 0 or more, found {value!r}")
     return int(number)
+
+
+def _whole_numbers(values: np.ndarray) -> Ints:
+    if values.dtype.kind in "iu" and (values >= 0).all():
+        return values.astype(np.int64, copy=False)
+    return np.array([_whole(value) for value in values.tolist()], np.int64)
 
 
 def _episode(row: dict[str, Any]) -> dict[str, Any]:

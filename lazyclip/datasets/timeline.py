@@ -8,16 +8,20 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import av
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyclip._codec.demux import open_container
 from lazyclip._index import mp4
 from lazyclip._index.index import KEY, Ints
 from lazyclip._index.packets import HIDDEN
 from lazyclip._io.locate import open_source
 from lazyclip._io.source import Source
+from lazyclip._runtime.process import no_fork
 from lazyclip._sources import catalog
 from lazyclip._sources.address import Address
+from lazyclip.errors import InvalidVideoError
 
 
 class Timeline(NamedTuple):
@@ -33,6 +37,16 @@ def look(path: str) -> tuple[Address, Timeline]:
             return address, timeline
         address, video = catalog.describe(path)
     return address, Timeline(video.index.seconds(), video.index.entry_frames, video.index.truncated)
+
+
+def origin(path: str) -> float:
+    """When the first frame is shown, by the file's own clock."""
+    try:
+        with no_fork(), open_container(open_source(path)) as container:
+            stream = container.streams.best("video")
+            return float((stream.start_time or 0) * (stream.time_base or 0)) if stream else 0.0
+    except av.FFmpegError as error:
+        raise InvalidVideoError(f"{path} can't be opened ({error}). Restore the file.") from error
 
 
 def from_header(source: Source) -> Timeline | None:

@@ -1,11 +1,13 @@
 """The two datasets that LeRobot wrote, and the means to change copies of them."""
 
+import io
 import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from numbered import TESTS
+from PIL import Image
 
 DATA = TESTS / "data" / "lerobot"
 TOP, WRIST = ("observation", "image", "top"), ("observation", "image", "wrist")
@@ -50,6 +52,12 @@ def set_column(path, name, values, **options):
 
 def data_files(root):
     return sorted(root.glob("data/*/*.parquet"))
+
+
+def cell(pixels, kind="png"):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind)
+    return {"bytes": file.getvalue(), "path": f"frame.{kind}"}
 
 
 def add_feature(root, name, dtype, value_of, *, info=None, **options):

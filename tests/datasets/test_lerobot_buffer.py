@@ -102,7 +102,7 @@ def test_transitions_are_those_of_load_lerobot(last_step):
     buffer = LeRobotReplayBuffer(DATA / "v30", batch_size=4, decode_video=False, **options)
     decode = DecodeVideoTransform(in_keys=[TOP, WRIST, ("next", *TOP), ("next", *WRIST)])
     steps = decode(load_lerobot(DATA / "v30", **options))
-    assert (decode(buffer[:].exclude("language_instruction")) == steps).all()
+    assert (decode(buffer[:].exclude("language_instruction", "absolute_index")) == steps).all()
 
 
 def test_next_observations_have_windows_too():
@@ -198,7 +198,7 @@ def test_a_buffer_pickled_in_format_1_still_samples():
     assert batch["language_instruction"] == ["open the drawer"] * 2
     assert buffer.sample()["frame"].diff().tolist() == [1]
     with pytest.raises(UsageError, match="newer lazyclip"):
-        buffer.__setstate__(buffer.__getstate__() | {"_format": 2})
+        buffer.__setstate__(buffer.__getstate__() | {"_format": 3})
 
 
 @pytest.mark.parametrize(

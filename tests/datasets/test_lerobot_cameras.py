@@ -1,6 +1,5 @@
 """Cameras stored as images in the data files, and depth."""
 
-import io
 import pickle
 import shutil
 
@@ -13,25 +12,19 @@ from lerobot_samples import (
     WRIST,
     WRIST_NAME,
     add_feature,
+    cell,
     data_files,
     edit_info,
     edit_table,
     shown,
 )
 from numbered import draw
-from PIL import Image
 
 import lazyclip
 from lazyclip import InvalidVideoError, LeRobotReplayBuffer, VideoChangedError, load_lerobot
 from lazyclip.ref import from_fields
 
 IMAGE = ("observation", "image", "still")
-
-
-def cell(pixels, kind="png"):
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, kind)
-    return {"bytes": file.getvalue(), "path": f"frame.{kind}"}
 
 
 def add_images(root, pixels_of=draw, kind="png", **options):

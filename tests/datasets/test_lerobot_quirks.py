@@ -84,6 +84,7 @@ def test_episode_tables_whose_names_repeat_across_chunks(v30, monkeypatch, can_l
     assert_reads(v30)
 
 
+@pytest.mark.filterwarnings("ignore:Rows may be misplaced")  # The videos outlast the rest.
 def test_episodes_that_the_metadata_lost_are_reported(v30):
     edit_table(v30 / EPISODES_30, lambda table: table.slice(0, 4))
     with pytest.warns(LazyClipWarning, match="lists 4 episodes, but info.json counts 6"):
@@ -246,6 +247,8 @@ def test_a_video_longer_than_its_table(v21):
 
 def test_a_video_at_twice_the_rate_of_its_table(v21):
     write_video(v21 / WRIST_21, range(40), rate=60)
+    assert shown(load_lerobot(v21, episodes=[1])[WRIST].decode()) == list(range(0, 40, 2))
+    edit_info(v21, lambda info: info["features"].pop("timestamp"))
     with pytest.raises(InvalidVideoError, match=r"episode 1: .*40 frames.*not 30 per second"):
         load_lerobot(v21)
 

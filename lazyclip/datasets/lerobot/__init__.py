@@ -5,38 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase, unravel_key
-from torchrl.data import ImmutableDatasetWriter, SliceSampler, TensorDictReplayBuffer, TensorStorage
+from tensordict import NestedKey, TensorDict
+from torchrl.data import ImmutableDatasetWriter, TensorDictReplayBuffer
 from torchrl.envs.transforms import Compose
 
 from lazyclip._io.paths import PathLike
-from lazyclip._reference.rows import window_at
+from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.versions import refuse_newer
-from lazyclip.datasets.episodes import (
-    Episodes,
-    Key,
-    check_options,
-    observed,
-    transitions_of,
-    with_outcomes,
-)
-from lazyclip.datasets.lerobot.steps import read_steps, task_texts
-from lazyclip.datasets.metadata import LeRobotMetadata, chosen
+from lazyclip.datasets.episodes import check_options
+from lazyclip.datasets.lerobot import options, torchrl_private
+from lazyclip.datasets.lerobot.format_1 import _Neighbours, _TaskText  # noqa: F401
+from lazyclip.datasets.lerobot.mixture import Mixture
+from lazyclip.datasets.lerobot.samples import AddNeighbours, Deliver
+from lazyclip.datasets.lerobot.selection import Selection
+from lazyclip.datasets.lerobot.statistics import statistics_of
+from lazyclip.datasets.metadata import LeRobotMetadata
 from lazyclip.errors import UsageError
-from lazyclip.transforms.base import BufferTransform
-from lazyclip.transforms.decode import DecodeVideoTransform
-from lazyclip.transforms.entries import pad_key, writable
 
-# Of a pickled buffer, which holds the attributes of its metadata and of the two transforms below.
-_FORMAT = 1
+# Of a pickled buffer. Format 1 holds every row, and format 2 says where they are.
+_FORMAT = 2
 
 
 def load_lerobot(
     root: PathLike,
     *,
     episodes: Iterable[int] | None = None,
+    split: str | None = None,
     cameras: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     key_map: Mapping[str, NestedKey] | None = None,
@@ -46,54 +41,76 @@ def load_lerobot(
     """Read a LeRobot dataset (v2.0, v2.1 or v3.0) as steps, with a `VideoClipRef` per camera.
 
     Args:
-        root: The dataset's folder or URL, which holds `meta/info.json`. It is never written to.
+        root: The dataset's folder, URL or Hub id. It is never written to.
         episodes: The episodes to read, in this order. By default, all.
+        split: Read only the episodes of this one of `LeRobotMetadata.splits`.
         cameras: The cameras to read, by LeRobot's names. By default, all.
         columns: The other columns to read. By default, all that hold numbers. The indices and
             `timestamp` always come. "task" adds the task's text to each step.
         key_map: From LeRobot's names to keys, in place of TorchRL's usual ones.
         transitions: Add next observations, and `reward`, `done`, `terminated` and `truncated`
             under "next". The reward is `next.reward`, else `next.success`, else 0.
-        last_step: What becomes of an episode's last step, which has no next observation. "auto"
-            keeps it if the dataset marks it as terminal, and drops it otherwise. "terminal"
-            keeps it and marks it so. "drop" drops it.
+        last_step: What becomes of an episode's last step, which may have no next observation.
+            "auto" keeps it if it has one or is marked as terminal, and drops it otherwise.
+            "terminal" keeps it and marks it so. "drop" drops it.
     """
     check_options(transitions, last_step)
-    metadata = LeRobotMetadata(root)
-    steps = read_steps(metadata, episodes, cameras, columns, key_map)
-    return transitions_of(steps, last_step, metadata.root) if transitions else steps.data
+    choices: dict[str, Any] = dict(episodes=episodes, split=split, cameras=cameras, columns=columns)
+    ending = last_step if transitions else None
+    selection = Selection(LeRobotMetadata(root), ending, shared=False, key_map=key_map, **choices)
+    return selection.everything()
 
 
 class LeRobotReplayBuffer(TensorDictReplayBuffer):
-    """A read-only replay buffer over a LeRobot dataset, whose samples have decoded frames.
+    """A read-only replay buffer over LeRobot datasets, whose samples have decoded frames.
 
-    `episodes`, `cameras`, `columns`, `key_map`, `transitions` and `last_step` are as in
-    `load_lerobot`. `device`, `dtype`, `size`, `num_threads`, `cache_bytes` and `backend` are as in
+    It holds nothing for each step: columns are mapped from the cache folder, and references are
+    made for the rows that are sampled.
+
+    `episodes`, `split`, `cameras`, `columns`, `key_map`, `transitions` and `last_step` are as in
+    `load_lerobot`. `device`, `dtype`, `num_threads`, `cache_bytes` and `backend` are as in
     `DecodeVideoTransform`. Other keywords, such as `prefetch`, go to `TensorDictReplayBuffer`.
 
     Args:
-        root: The dataset's folder or URL.
+        root: The dataset's folder, URL or Hub id; or a list of them. An item of the list may be a
+            dict with "root", and that dataset's own `episodes`, `split`, `cameras`, `columns`,
+            `key_map`, `tasks`, `step_mask` or `drop_n_last_frames`.
         batch_size: Steps per sample.
+        weights: Each dataset's share of the samples. By default, every step is equally likely.
         slice_len: Sample runs of this many consecutive steps, end to end in a flat batch.
         delta_timestamps: From LeRobot's name of a column or camera to offsets in seconds. That
             entry becomes a window, `[batch, T, ...]`, with the mask `<key>_is_pad` beside it.
         tolerance_s: How far an offset may lie from a whole number of steps.
+        tasks: Offer only the steps of these tasks, by text or by `task_index`.
+        step_mask: A bool for each step of the whole dataset. Only the true ones are offered.
+        drop_n_last_frames: Leave out this many steps at the end of each episode. Windows still
+            see the steps that this or the two above leave out.
         decode_video: If false, samples hold references in place of frames.
+        size: `(height, width)` to resize frames to, or a dict of that by camera.
+        keep_aspect: Resize to fit inside `size`, and pad with zeros around the frame.
         transform: Applied to samples after decoding.
+        pin_memory: Pin each sample's tensors, if there is a CUDA device.
+        batch_device: Move the whole of each sample there. It is also the default of `device`.
+        seed: Gives the same samples in every run, with or without `prefetch`.
 
     Attributes:
-        metadata: The dataset's `LeRobotMetadata`, with its tasks and statistics.
+        metadata: The dataset's `LeRobotMetadata`; or a list of them, if `root` is a list.
     """
 
     def __init__(
         self,
-        root: PathLike,
+        root: PathLike | Sequence[PathLike | Mapping[str, Any]],
         *,
         batch_size: int | None,
+        weights: Sequence[float] | None = None,
         slice_len: int | None = None,
         delta_timestamps: Mapping[str, Sequence[float]] | None = None,
         tolerance_s: float = 1e-4,
         episodes: Iterable[int] | None = None,
+        split: str | None = None,
+        tasks: Iterable[str | int] | None = None,
+        step_mask: Any = None,
+        drop_n_last_frames: int = 0,
         cameras: Sequence[str] | None = None,
         columns: Sequence[str] | None = None,
         key_map: Mapping[str, NestedKey] | None = None,
@@ -102,46 +119,45 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         decode_video: bool = True,
         device: Any = None,
         dtype: torch.dtype | None = None,
-        size: Sequence[int] | None = None,
+        size: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+        keep_aspect: bool = False,
         num_threads: int | None = None,
         cache_bytes: int = 0,
         backend: str = "auto",
         transform: Any = None,
+        pin_memory: bool = False,
+        batch_device: Any = None,
+        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
         check_options(transitions, last_step)
-        if slice_len is not None:
-            if kwargs.get("sampler") is not None:
-                raise UsageError("slice_len makes its own sampler. Pass one or the other.")
-            if slice_len < 1 or (batch_size or 0) % slice_len:
-                raise UsageError(
-                    f"batch_size counts steps, so it must be a multiple of slice_len; got "
-                    f"{batch_size} and {slice_len}."
-                )
-        metadata = LeRobotMetadata(root)
-        offsets = {
-            name: _in_steps(name, seconds, metadata.fps, tolerance_s)
-            for name, seconds in (delta_timestamps or {}).items()
-        }
-        steps = read_steps(metadata, episodes, cameras, columns, key_map)
-        loaded = [name for name in steps.keys if name != "task"]
-        chosen("delta_timestamps", list(offsets), loaded, f"the columns read from {metadata.root}")
-        data = with_outcomes(steps, last_step, metadata.root)[0] if transitions else steps.data
-        following = observed(steps) if transitions else []
-        windows = {steps.keys[name]: values for name, values in offsets.items()}
-        chain = [_Neighbours(steps, windows, following)] if windows or following else []
-        if "task_index" in steps.keys and data.get(steps.keys["task"], None) is None:
-            chain.insert(0, _TaskText(metadata, steps))
-        frames = [steps.keys[camera] for camera in steps.cameras]
-        frames += [("next", *key) for key in frames if key in following]
-        if decode_video and frames:
-            options: dict[str, Any] = dict(device=device, dtype=dtype, size=size, backend=backend)
-            options |= dict(num_threads=num_threads, cache_bytes=cache_bytes)
-            chain.append(DecodeVideoTransform(in_keys=frames, **options))
-        if slice_len is not None:
-            kwargs["sampler"] = _slices(data, steps.keys["episode_index"], slice_len, windows)
+        options.check_sampling(batch_size, slice_len, weights, kwargs.get("sampler"))
+        if seed is not None:
+            if kwargs.get("generator") is not None:
+                raise UsageError("seed makes its own generator. Pass one or the other.")
+            kwargs["generator"] = torch.Generator().manual_seed(whole_number("seed", seed, 0))
+        choices: dict[str, Any] = dict(episodes=episodes, split=split, tasks=tasks, key_map=key_map)
+        choices |= dict(step_mask=step_mask, drop_n_last_frames=drop_n_last_frames)
+        choices |= dict(cameras=cameras, columns=columns)
+        ending = last_step if transitions else None
+        selections = [
+            Selection(metadata, ending, shared=True, **own)
+            for metadata, own in options.datasets_of(root, choices)
+        ]
+        for selection in selections:
+            selection.steps.check_tasks()
+        mixture = Mixture(selections, several=not isinstance(root, PathLike))
+        windows = options.windows_of(mixture, delta_timestamps or {}, tolerance_s)
+        chain: list[Any] = [AddNeighbours(mixture, windows)]
+        if decode_video:
+            decoding: dict[str, Any] = dict(dtype=dtype, backend=backend, num_threads=num_threads)
+            decoding |= dict(device=batch_device if device is None else device)
+            chain += options.decoders(mixture, size, keep_aspect, cache_bytes, decoding)
+        if slice_len is not None or weights is not None:
+            kwargs["sampler"] = options.sampler_of(mixture, slice_len, weights, windows)
+        kwargs["collate_fn"] = kwargs.get("collate_fn") or torchrl_private.as_it_is
         super().__init__(
-            storage=TensorStorage(data),
+            storage=torchrl_private.DatasetStorage(mixture),
             writer=ImmutableDatasetWriter(),
             batch_size=batch_size,
             transform=Compose(*chain),
@@ -149,94 +165,36 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         )
         if transform is not None:
             self.append_transform(transform)
-        self.metadata = metadata
+        if pin_memory or batch_device is not None:
+            self.append_transform(Deliver(pin_memory, batch_device))
+        self._mixture, self._seeded = mixture, seed is not None
+        self._attach()
+
+    def _attach(self) -> None:
+        each = [selection.steps.metadata for selection in self._mixture.selections]
+        self.metadata: Any = each if self._mixture.several else each[0]
+        if self._seeded:
+            torchrl_private.prefetch_in_order(self)
+
+    def compute_stats(self) -> TensorDict | list[TensorDict]:
+        """Statistics of the buffer's episodes, under a batch's keys and in its units.
+
+        `stats[key]` has min, max, mean, std, count, q01, q10, q50, q90 and q99. A column's are
+        exact, and a camera's come from up to 512 frames. If `root` is a list, so is the result.
+        """
+        if "_mixture" not in vars(self):
+            raise UsageError(
+                "An earlier lazyclip pickled this buffer. Make it again from its root."
+            )
+        each = [statistics_of(self._mixture, selection) for selection in self._mixture.selections]
+        return each if self._mixture.several else each[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_format": _FORMAT}
+        state = super().__getstate__()
+        return state | ({"_format": _FORMAT, "metadata": None} if "_mixture" in state else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         refuse_newer("This buffer", state["_format"], _FORMAT)
         super().__setstate__(state)
-
-
-def _in_steps(name: str, seconds: Any, fps: float, tolerance: float) -> torch.Tensor:
-    times = torch.as_tensor(seconds, dtype=torch.float64, device="cpu")
-    if times.ndim != 1 or not len(times):
-        raise UsageError(f"delta_timestamps[{name!r}] must be a list of seconds, got {seconds}.")
-    offsets = (times * fps).round()
-    between = times[~((offsets / fps - times).abs() <= tolerance)]
-    if len(between):
-        raise UsageError(
-            f"delta_timestamps[{name!r}] has {between[0].item()} s, which is not a whole number "
-            f"of steps at {fps:g} fps. Write offsets as steps / {fps:g}, or raise tolerance_s."
-        )
-    return offsets.long()
-
-
-def _slices(
-    data: TensorDictBase, episode: Key, slice_len: int, windows: Iterable[Key]
-) -> SliceSampler:
-    longest = int(data.get(episode).unique_consecutive(return_counts=True)[1].max())
-    if slice_len > longest:
-        raise UsageError(f"slice_len is {slice_len}, but the longest episode has {longest} steps.")
-    # The sampler marks the end of each slice in these flags, which would replace a window of one.
-    marks = {("next", name) for name in ("done", "terminated", "truncated")}.isdisjoint(windows)
-    return SliceSampler(
-        slice_len=slice_len,
-        traj_key=unravel_key(episode),
-        truncated_key=("next", "truncated") if marks else None,
-        cache_values=True,
-    )
-
-
-class _TaskText(BufferTransform):
-    """Looks up the task of each sampled step."""
-
-    def __init__(self, metadata: LeRobotMetadata, steps: Episodes) -> None:
-        super().__init__()
-        self._metadata = metadata
-        self._number, self._text = steps.keys["task_index"], steps.keys["task"]
-        task_texts(metadata, steps.data.get(self._number).unique().numpy())
-
-    @torch.compiler.disable
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        tensordict = writable(tensordict)
-        numbers = tensordict.get(self._number)
-        if not numbers.numel():
-            return tensordict
-        texts = task_texts(self._metadata, numbers.reshape(-1).numpy()).reshape(numbers.shape)
-        if not numbers.ndim:
-            return tensordict.set_non_tensor(self._text, texts.item())
-        return tensordict.set(self._text, NonTensorStack.from_list(texts.tolist()))
-
-
-class _Neighbours(BufferTransform):
-    """Adds what other steps of the episode hold: windows, and next observations."""
-
-    def __init__(
-        self, steps: Episodes, windows: dict[Key, torch.Tensor], following: list[Key]
-    ) -> None:
-        super().__init__()
-        self._windows, self._following = windows, following
-        self._columns = {key: steps.data.get(key) for key in (*windows, *following)}
-        self._episode, self._frame = steps.keys["episode_index"], steps.keys["frame_index"]
-        order = np.argsort(steps.episodes)
-        stops = np.cumsum(steps.lengths)
-        self._episodes = torch.from_numpy(steps.episodes[order])
-        self._bounds = torch.from_numpy(np.stack([stops - steps.lengths, stops - 1])[:, order])
-
-    @torch.compiler.disable
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        tensordict = writable(tensordict)
-        episodes, frames = (tensordict.get(key).numpy() for key in (self._episode, self._frame))
-        first, last = self._bounds.numpy()[:, self._episodes.numpy().searchsorted(episodes)]
-        rows = first + frames
-        following = window_at(rows, [1], first, last + 1)[0][..., 0]
-        wanted = [(key, key, rows) for key in self._windows]
-        wanted += [(key, ("next", *key), following) for key in self._following]
-        for key, out_key, taken in wanted:
-            if key in self._windows:
-                taken, is_pad = window_at(taken, self._windows[key].numpy(), first, last + 1)
-                tensordict.set(pad_key(out_key), torch.from_numpy(is_pad))
-            tensordict.set(out_key, self._columns[key][torch.as_tensor(taken)])
-        return tensordict
+        if "_mixture" in state:
+            self._attach()

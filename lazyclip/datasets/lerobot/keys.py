@@ -7,10 +7,15 @@ from collections.abc import Mapping, Sequence
 from tensordict import NestedKey, unravel_key
 
 from lazyclip.datasets.episodes import Key
+from lazyclip.datasets.metadata import LeRobotMetadata
 from lazyclip.errors import UsageError
 
 _RENAMED = {"episode_index": "episode", "frame_index": "frame", "task": "language_instruction"}
 _CAMERAS = "observation.images."
+
+
+def all_names(metadata: LeRobotMetadata) -> list[str]:
+    return list(dict.fromkeys([*metadata.features, "episode_index", "frame_index", "task"]))
 
 
 def _default(name: str) -> Key:

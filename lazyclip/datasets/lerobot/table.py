@@ -13,8 +13,7 @@ from lazyclip._index.index import Ints
 from lazyclip._io import files
 from lazyclip._io.locate import open_source
 from lazyclip._io.progress import for_each_file
-from lazyclip.datasets.lerobot.layout import Layout
-from lazyclip.datasets.metadata import parquet_files, positions_of
+from lazyclip.datasets.metadata import Files, LeRobotMetadata, parquet_files, positions_of
 from lazyclip.errors import InvalidVideoError, VideoNotFoundError
 
 _BATCH_ROWS = 1 << 15
@@ -35,48 +34,54 @@ class StepTable:
     metadata's row ranges and file numbers wrong, so the first are unused and the second a hint.
     """
 
-    def __init__(self, layout: Layout, names: Sequence[str]) -> None:
-        self._layout = layout
+    def __init__(
+        self,
+        metadata: LeRobotMetadata,
+        selected: Ints,
+        named: Files,
+        names: Sequence[str],
+        images: Sequence[str],
+    ) -> None:
+        self._metadata, self._images = metadata, list(images)
+        self._episodes = metadata._episodes["episode_index"][selected]
+        self._lengths = metadata._episodes["length"][selected]
         self._names = [name for name in names if name not in _PLACE]
         self._lock = threading.Lock()
-        self._starts = np.cumsum(layout.lengths) - layout.lengths
-        self._listed = np.array(layout.metadata.episodes)
-        self._count = int(layout.lengths.sum())
-        self._found = np.zeros(len(layout.episodes), np.int64)
+        self._starts = np.cumsum(self._lengths) - self._lengths
+        self._count = int(self._lengths.sum())
+        self._found = np.zeros(len(self._episodes), np.int64)
         self.columns: dict[str, np.ndarray] = {}
+        self._pieces: dict[str, list[tuple[Ints, Any]]] = {}
         self.paths: list[str] = []
         # For each step: which of `paths` holds it, and in which row.
         self.file = np.full(self._count, -1, np.int32)
         self.row = np.empty(self._count, np.int64)
-        self._read_all()
-        self.columns["episode_index"] = np.repeat(layout.episodes, layout.lengths)
-        self.frames = np.arange(self._count) - np.repeat(self._starts, layout.lengths)
-        self.columns["frame_index"] = self.frames
+        self._read_all([named.paths[at] for at in named.which[selected].tolist()], named.paths)
+        # The columns that hold anything but numbers, as Arrow arrays.
+        self.objects = {name: self._joined(name) for name in list(self._pieces)}
 
-    def _read_all(self) -> None:
-        layout, metadata = self._layout, self._layout.metadata
-        everywhere = metadata._paths("data_path", "data")
-        named = [everywhere[at] for at in positions_of(layout.episodes, self._listed).tolist()]
-        self._owners = {} if metadata._packed else dict(zip(named, layout.episodes, strict=True))
+    def _read_all(self, named: list[str], everywhere: list[str]) -> None:
+        metadata = self._metadata
+        self._owners = {} if metadata._packed else dict(zip(named, self._episodes, strict=True))
         absent = self._read_files(named)
-        if metadata._packed and (self._found < layout.lengths).any():
+        if metadata._packed and (self._found < self._lengths).any():
             folder = metadata.info["data_path"].partition("{")[0].rpartition("/")[0]
             others = [*everywhere, *parquet_files(metadata._path(folder).rstrip("/"))]
             seen = set(self.paths)
             self._read_files([path for path in others if path not in seen])
-        for position in np.flatnonzero(self._found != layout.lengths)[:1]:
-            path, episode = named[position], layout.episodes[position]
+        for position in np.flatnonzero(self._found != self._lengths)[:1]:
+            path, episode = named[position], self._episodes[position]
             if path in absent:
                 raise VideoNotFoundError(
                     f"{files.missing(path)} It holds episode {episode}; to read the rest, pass "
                     "episodes=."
                 )
-            rows, length = self._found[position], layout.lengths[position]
+            rows, length = self._found[position], self._lengths[position]
             raise _bad_episode(path, episode, f"it has {rows} rows but its length is {length}")
         for step in np.flatnonzero(self.file < 0)[:1]:
             position = self._starts.searchsorted(step, "right") - 1
             cause = f"no row has the frame_index {step - self._starts[position]}"
-            raise _bad_episode(named[position], layout.episodes[position], cause)
+            raise _bad_episode(named[position], self._episodes[position], cause)
 
     def _read_files(self, paths: list[str]) -> set[str]:
         """Returns those that do not exist."""
@@ -91,15 +96,14 @@ class StepTable:
                 absent.add(self.paths[number])
 
         numbers = range(first, len(self.paths))
-        for_each_file("Reading steps", read, numbers, under=self._layout.metadata.root)
+        for_each_file("Reading steps", read, numbers, under=self._metadata.root)
         return absent
 
     def _read_file(self, number: int) -> None:
         path, names = self.paths[number], [*_PLACE, *self._names]
         with files.open_parquet(open_source(path)) as parquet:
             present = set(parquet.schema_arrow.names)
-            images = [name for name in self._layout.cameras if name not in self._layout.clips]
-            if lacking := [name for name in names + images if name not in present]:
+            if lacking := [name for name in names + self._images if name not in present]:
                 raise InvalidVideoError(
                     f"{path} has no column {lacking[0]!r}. Restore the file, or leave that out "
                     "with columns= or cameras=."
@@ -110,7 +114,7 @@ class StepTable:
                 done += len(batch)
 
     def _place(self, batch: Any, number: int, first_row: int) -> None:
-        layout, path = self._layout, self.paths[number]
+        path = self.paths[number]
         with files.expecting(path):
             episodes, frames = (
                 _numbers(batch[name], name, path).reshape(len(batch)).astype(np.int64)
@@ -119,10 +123,10 @@ class StepTable:
         if path in self._owners and (others := episodes[episodes != self._owners[path]]).size:
             cause = f"its rows have the episode_index {others[0]}"
             raise _bad_episode(path, self._owners[path], cause)
-        positions = positions_of(episodes, layout.episodes)
+        positions = positions_of(episodes, self._episodes)
         counts = np.bincount(positions[positions >= 0], minlength=len(self._found))
         rows = np.flatnonzero(
-            (positions >= 0) & (frames >= 0) & (frames < layout.lengths[positions])
+            (positions >= 0) & (frames >= 0) & (frames < self._lengths[positions])
         )
         steps = self._starts[positions[rows]] + frames[rows]
         if len(rows) < len(batch):
@@ -132,15 +136,27 @@ class StepTable:
             self._found += counts
             self.file[steps], self.row[steps] = number, first_row + rows
             for name, array in values.items():
-                self._column(name, array, path)[steps] = array
+                if isinstance(array, np.ndarray):
+                    self._column(name, array, path)[steps] = array
+                else:
+                    self._pieces.setdefault(name, []).append((steps, array))
 
-    def _values(self, column: Any, name: str, path: str) -> np.ndarray:
-        feature = self._layout.metadata.features[name]
-        if not is_numeric(feature):
-            return np.fromiter(column.to_pylist(), object, len(column))
-        array = _numbers(column, name, path)
-        # Writers disagree on whether a feature of shape [1] is a list.
-        return array[:, 0] if array.shape[1:] == (1,) else array
+    def _values(self, column: Any, name: str, path: str) -> Any:
+        return (
+            numbers_of(column, name, path) if is_numeric(self._metadata.features[name]) else column
+        )
+
+    def _joined(self, name: str) -> Any:
+        pa, (steps, arrays) = files.arrow(), zip(*self._pieces.pop(name), strict=True)
+        try:
+            tables = [pa.table({name: array}) for array in arrays]
+            column = pa.concat_tables(tables, promote_options="permissive")[0]
+        except pa.ArrowException as error:
+            cause = f"changes its type between files ({error})"
+            raise _bad_column(self._metadata.root, name, cause) from error
+        if pa.types.is_string(column.type):
+            column = column.dictionary_encode()
+        return column.combine_chunks().take(np.argsort(np.concatenate(steps)))
 
     def _column(self, name: str, array: np.ndarray, path: str) -> np.ndarray:
         """Where `array` goes."""
@@ -156,14 +172,21 @@ class StepTable:
 
     def first_rows(self) -> tuple[Ints, Ints]:
         """Each episode's file and first row, for columns that are read in place."""
-        layout = self._layout
+        frames = np.arange(self._count) - np.repeat(self._starts, self._lengths)
         file, row = self.file[self._starts], self.row[self._starts]
-        apart = self.file != np.repeat(file, layout.lengths)
-        apart |= self.row - self.frames != np.repeat(row, layout.lengths)
+        apart = self.file != np.repeat(file, self._lengths)
+        apart |= self.row - frames != np.repeat(row, self._lengths)
         for step in np.flatnonzero(apart)[:1]:
-            path, episode = self.paths[self.file[step]], self.columns["episode_index"][step]
+            path = self.paths[self.file[step]]
+            episode = self._episodes[self._starts.searchsorted(step, "right") - 1]
             raise _bad_episode(path, episode, "its images are not in consecutive rows of one file")
         return file, row
+
+
+def numbers_of(column: Any, name: str, path: str) -> np.ndarray:
+    array = _numbers(column, name, path)
+    # Writers disagree on whether a feature of shape [1] is a list.
+    return array[:, 0] if array.shape[1:] == (1,) else array
 
 
 def _numbers(column: Any, name: str, path: str) -> np.ndarray:
