@@ -34,7 +34,7 @@ def describe(name, value):
             yield from describe(f"{name}.{member}", getattr(value, member))
     elif inspect.isclass(value):
         yield from (f"{name}.{f}" for f in inspect.get_annotations(value) if f[0] != "_")
-        for member, raw in vars(value).items():
+        for member, raw in inspect.getmembers_static(value):  # Inherited ones count too.
             if (member == "__init__" or member[0] != "_") and written_here(raw):
                 yield from describe(f"{name}.{member}", getattr(value, member))
     elif inspect.isroutine(value):
@@ -45,7 +45,7 @@ def surface():
     for module in (lazyclip, lazyclip.distributed):
         yield from describe(module.__name__, module)
     for command in cli._COMMANDS:
-        name = command.__name__.rpartition(".")[2]
+        name = command.__name__.rpartition(".")[2].replace("_", "-")
         command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         for action in parser._actions:
             yield from (f"lazyclip {name} {f}" for f in action.option_strings or [action.metavar])
