@@ -1,5 +1,10 @@
 """Video in place of pixels in TorchRL replay buffers."""
 
+from typing import TYPE_CHECKING
+
+from lazyclip._runtime import start_method as _start_method  # Before anything imports TorchRL.
+
+# isort: split
 from lazyclip import sampling
 from lazyclip._codec.decoders import set_video_decoder_cache_size
 from lazyclip._sources.catalog import clear_video_decoder_cache, relocate
@@ -51,3 +56,16 @@ __all__ = [
     "sampling",
     "set_video_decoder_cache_size",
 ]
+
+# Importing this one imports LeRobot, so it is left out of `__all__` until it is asked for.
+if TYPE_CHECKING:
+    from lazyclip.datasets.drop_in import LeRobotDataset as LeRobotDataset
+else:
+
+    def __getattr__(name: str) -> type:
+        if name != "LeRobotDataset":
+            raise AttributeError(f"module 'lazyclip' has no attribute {name!r}")
+        from lazyclip.datasets.drop_in import LeRobotDataset
+
+        _start_method.restore()
+        return LeRobotDataset

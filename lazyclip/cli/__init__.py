@@ -12,10 +12,10 @@ from importlib.metadata import version
 
 import av
 
-from lazyclip.cli import demo, inspect, optimize, preview, verify
+from lazyclip.cli import demo, inspect, lerobot_train, optimize, preview, verify
 from lazyclip.errors import LazyClipError, LazyClipWarning
 
-_COMMANDS = (demo, inspect, verify, preview, optimize)
+_COMMANDS = (demo, inspect, verify, preview, optimize, lerobot_train)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for module in _COMMANDS:
         name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""
-        command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
+        command = commands.add_parser(
+            name.replace("_", "-"), help=about.partition("\n")[0], description=about
+        )
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -35,9 +35,8 @@ def test_own_recordings_get_the_nearest_frames():
     assert gaps["front"] <= 1 / 60 + 0.011 and gaps["wrist"] <= 1 / 24 + 0.011
 
 
-@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-def test_the_benchmark_writes_a_dataset_that_opens(tmp_path, monkeypatch, version):
+def test_the_benchmarks_write_a_dataset_that_opens(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES / "benchmarks")
-    example("benchmarks/lerobot_open.py")["prepare"](tmp_path / "dataset", version, 2)
-    frames = load_lerobot(tmp_path / "dataset")["observation", "image", "top"].frame_index
-    assert frames.tolist() == [*range(1000)] * 2
+    root = example("benchmarks/lerobot_scale.py")["make_dataset"](tmp_path, 2, 600, (64, 64))
+    frames = load_lerobot(root)["observation", "image", "wrist"].frame_index
+    assert frames.tolist() == [*range(600)] * 2

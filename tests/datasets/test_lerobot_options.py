@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from importlib.metadata import distributions
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from lerobot_samples import (
 from numbered import write_video
 from torchrl.data import PrioritizedSampler, SliceSampler
 
+import lazyclip
 from lazyclip import LazyClipWarning, LeRobotMetadata, LeRobotReplayBuffer, UsageError, load_lerobot
 
 V30, STATE = DATA / "v30", ("observation", "state")
@@ -288,3 +290,10 @@ def test_a_saved_buffer_keeps_its_keys_and_its_vectors_of_one_number(v30):
 def test_bad_options_are_explained(root, options, message):
     with pytest.raises(UsageError, match=message):
         LeRobotReplayBuffer(root, batch_size=4, **options)
+
+
+@pytest.mark.skipif(any(distributions(name="lerobot")), reason="LeRobot is installed")
+def test_the_drop_in_names_what_to_install(command):
+    with pytest.raises(lazyclip.BackendError, match=r"need LeRobot.*pip install"):
+        _ = lazyclip.LeRobotDataset
+    assert "pip install" in command("lerobot-train", "--policy.type=act", "--help", status=1)

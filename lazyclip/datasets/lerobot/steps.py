@@ -12,12 +12,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from lazyclip._decode.reader import Request
 from lazyclip._index.index import Ints
 from lazyclip._io import paths
 from lazyclip._io.locate import exists
 from lazyclip._reference import record as records
-from lazyclip._reference.rows import GUARD, group_rows
+from lazyclip._reference.rows import GUARD, Rows, group_rows
 from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources import depth, images
@@ -195,7 +197,7 @@ class At:
     """Some steps, given as two arrays of one shape."""
 
     def __init__(self, steps: Steps, episode: Ints, row: Ints) -> None:
-        self._steps, self._shape, self.ndim = steps, row.shape, row.ndim
+        self._steps, self.shape, self.ndim = steps, row.shape, row.ndim
         self._episode = np.broadcast_to(episode, row.shape).reshape(-1)
         last = steps.lengths[self._episode] - 1
         self._final = np.flatnonzero(row.reshape(-1) > last)
@@ -207,7 +209,16 @@ class At:
             self._pieces = [(part, where, offsets[where]) for part, where in groups]
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
-        return values.reshape((*self._shape, *values.shape[1:]))
+        return values.reshape((*self.shape, *values.shape[1:]))
+
+    def positions(self) -> Ints:
+        """Among all the steps of the chosen episodes."""
+        lengths = self._steps.lengths
+        return self._shaped((np.cumsum(lengths) - lengths)[self._episode] + self._row)
+
+    def request(self, camera: str) -> Request:
+        fields = {name: torch.from_numpy(v) for name, v in self.references(camera).items()}
+        return Rows.of(fields).request(None)
 
     def entry(self, name: str) -> Entry:
         return self.references(name) if name in self._steps.cameras else self.column(name)
