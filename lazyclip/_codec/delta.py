@@ -1,8 +1,12 @@
 """The delta codec: each frame is XORed with the one before it, and compressed with zstd.
 
 A packet is a stored format: one byte, `keyframe << 7 | table`, and then one zstd frame. With table
-0 that holds the samples themselves, little-endian. With another it holds a byte for each sample,
-which is its place in that table. Only a keyframe can change the table.
+0 a frame is its samples, little-endian. With another it is a byte for each sample, which is its
+place in that table. Only a keyframe can change the table.
+
+A keyframe's zstd frame holds the frame. For any other, frames are padded with zeros to whole words
+of 8 bytes. It holds a bit for each word, lowest bit first and padded with zeros to whole words too,
+and then the XOR of each word whose bit is set. So decoding it costs only as much as has changed.
 """
 
 from __future__ import annotations
@@ -24,8 +28,10 @@ PLANAR, PACKED = "planar", "packed"
 
 _KEYFRAME = 0x80
 _LEVEL = 3
+_WORD = 8
+_WORTH_A_DELTA = 0.9  # Of the last keyframe's size.
 # For each table, what turns its values back into their places.
-_SCALES = (255, 255, 1, 255)
+_SCALES = (255, 255, 1, 255, 255)
 _SAMPLES_TRIED_FIRST = 61
 
 _threads = per_process(threading.local)
@@ -33,12 +39,13 @@ _threads = per_process(threading.local)
 
 @functools.cache
 def tables(dtype: str) -> np.ndarray:
-    """The floats that pixels become: over 255, times 1/255, as they are, over 255 in bfloat16."""
+    """What bytes become: over 255, times 1/255, as they are, over 255 in bfloat16 and float32."""
     if np.dtype(dtype).kind != "f":
         return np.empty((0, 256), dtype)
     levels = np.arange(256, dtype=np.promote_types(dtype, np.float32))
-    rounded = torch.from_numpy(levels / 255).bfloat16().float().numpy()
-    return np.array([levels / 255, levels * (1 / 255), levels, rounded], dtype)
+    single = np.arange(256, dtype=np.float32) / 255
+    rounded = torch.from_numpy(single).bfloat16().float().numpy()
+    return np.array([levels / 255, levels * (1 / 255), levels, rounded, single], dtype)
 
 
 def _compress(data: Any) -> bytes:
@@ -63,35 +70,57 @@ def _places(samples: np.ndarray, table: int) -> np.ndarray | None:
     return places
 
 
+def _words(data: bytes) -> np.ndarray:
+    return np.frombuffer(data + bytes(-len(data) % _WORD), np.uint64)
+
+
 class DeltaEncoder:
-    """Starts with a keyframe. Its whole state is the last frame."""
+    """Starts with a keyframe. It holds the last frame, and no other memory."""
 
     def __init__(self, picture: Picture, packed: bool, keyframe_interval: int) -> None:
         self.codec = Codec(NAME, picture.width, picture.height, PACKED if packed else PLANAR)
         self._dtype, self._interval = np.dtype(picture.dtype), keyframe_interval
         self._tables = len(tables(picture.dtype))
         self._last: np.ndarray | None = None
-        self._table = self._since_keyframe = 0
+        self._table = self._since_keyframe = self._keyframe_bytes = 0
+        # A change of this many words did not pay, so for that many frames none as large is tried.
+        self._too_many = self._not_tried_for = 0
 
-    def _narrowed(self, frame: bytes, keyframe: bool) -> tuple[int, np.ndarray]:
+    def _narrowed(self, frame: bytes, keyframe: bool) -> tuple[int, bytes]:
         if self._tables and (self._table or keyframe):
             samples = np.frombuffer(frame, self._dtype)
             for table in sorted(range(1, self._tables + 1), key=lambda t: t != self._table):
                 if (places := _places(samples, table)) is not None:
-                    return table, places
-        return 0, np.frombuffer(frame, np.uint8)
+                    return table, places.tobytes()
+        return 0, frame
+
+    def _change(self, words: np.ndarray, last: np.ndarray) -> bytes | None:
+        """None if a keyframe would be about as small, since that is quicker to sample."""
+        changed = words != last
+        (at,) = changed.nonzero()
+        self._not_tried_for -= 1
+        if self._not_tried_for > 0 and len(at) >= self._too_many:
+            return None
+        bits = np.packbits(changed, bitorder="little").tobytes()
+        packet = _compress(bits + bytes(-len(bits) % _WORD) + (words[at] ^ last[at]).tobytes())
+        if len(packet) < _WORTH_A_DELTA * self._keyframe_bytes:
+            return packet
+        self._too_many, self._not_tried_for = len(at), self._interval
+        return None
 
     def encode(self, frame: bytes) -> tuple[bytes, bool]:
         """The packet of a frame's bytes, and whether it is a keyframe."""
         last = self._last if self._since_keyframe < self._interval else None
         table, data = self._narrowed(frame, last is None)
-        if last is None or table != self._table:
-            packet, self._since_keyframe = bytes([_KEYFRAME | table]) + _compress(data), 1
-        else:
-            packet = bytes([table]) + _compress(data ^ last)
+        words = _words(data)
+        packet = None if last is None or table != self._table else self._change(words, last)
+        self._last, self._table = words, table
+        if packet is not None:
             self._since_keyframe += 1
-        self._last, self._table = data, table
-        return packet, self._since_keyframe == 1
+            return bytes([table]) + packet, False
+        packet = _compress(data)
+        self._since_keyframe, self._keyframe_bytes = 1, len(packet)
+        return bytes([_KEYFRAME | table]) + packet, True
 
 
 class DeltaDecoder:
@@ -107,23 +136,37 @@ class DeltaDecoder:
         self._tables = tables(picture.dtype)
         self._samples = picture.channels * picture.height * picture.width
 
-    def _inflated(self, data: memoryview, size: int) -> np.ndarray:
+    def _inflated(self, data: memoryview, least: int, most: int) -> bytes:
         try:
-            if self._zstd.frame_content_size(data) != size:
+            if not least <= self._zstd.frame_content_size(data) <= most:
                 raise CodecError("a packet holds a frame of another size")
-            return np.frombuffer(self._context.decompress(data, allow_extra_data=False), np.uint8)
+            return self._context.decompress(data, allow_extra_data=False)
         except self._zstd.ZstdError as error:
             raise CodecError(f"zstd reports: {error}") from error
 
+    def _changed(self, last: np.ndarray, data: memoryview) -> np.ndarray:
+        bit_bytes = -(-len(last) // 64) * _WORD
+        change = self._inflated(data, bit_bytes, bit_bytes + last.nbytes)
+        bits = np.unpackbits(np.frombuffer(change, np.uint8, bit_bytes), bitorder="little")
+        (at,) = bits.nonzero()
+        if bits[len(last) :].any() or len(change) != bit_bytes + _WORD * len(at):
+            raise CodecError("a packet does not hold the changes that it lists")
+        words = last.copy()
+        words[at] ^= np.frombuffer(change, np.uint64)[bit_bytes // _WORD :]
+        return words
+
     def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, Any]]:
-        last, known = np.empty(0, np.uint8), -1
+        words, known = _words(b""), -1
         for data, rank, *_ in packets:
             keyframe, table = divmod(data[0], _KEYFRAME) if len(data) else (0, _KEYFRAME)
             if table > len(self._tables) or not (keyframe or table == known):
                 raise CodecError("a packet does not follow the one before it")
-            found = self._inflated(data[1:], self._samples * (1 if table else self._dtype.itemsize))
-            last, known = found if keyframe else found ^ last, table
-            yield rank, (table, last)
+            size, known = self._samples * (1 if table else self._dtype.itemsize), table
+            if keyframe:
+                words = _words(self._inflated(data[1:], size, size))
+            else:
+                words = self._changed(words, data[1:])
+            yield rank, (table, words.view(np.uint8)[:size])
 
     def planes(self, frame: Any, picture: Picture, interleaved: bool) -> np.ndarray:
         table, data = frame

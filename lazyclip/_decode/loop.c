@@ -277,6 +277,18 @@ static inline void copy_samples(uint8_t *restrict to, const uint8_t *from, const
     else for (int64_t i = 0; i < count; i++) memcpy(to + i * item, from + i * step * item, item);
 }
 
+/* `change` has `size` bytes: a bit for each of `words`, and then what to XOR the marked ones with. */
+static int apply_change(uint64_t *restrict frame, int64_t words, const uint64_t *change, size_t size) {
+    int64_t groups = (words + 63) / 64, at = groups, stop = size / 8;
+    if (size % 8 || stop < groups || (words % 64 && change[groups - 1] >> words % 64)) return 0;
+    for (int64_t group = 0; group < groups; group++, frame += 64)
+        for (uint64_t bits = change[group]; bits; bits &= bits - 1) {
+            if (at == stop) return 0;
+            frame[__builtin_ctzll(bits)] ^= change[at++];
+        }
+    return at == stop;
+}
+
 /* The format is in _codec/delta.py. *table is that of the packet before, or -1. */
 static int undo_delta(Job *job, const uint8_t *bytes, Packet packet, int *table, int64_t *next,
                       int64_t stop) {
@@ -285,10 +297,12 @@ static int undo_delta(Job *job, const uint8_t *bytes, Packet packet, int *table,
     int64_t item = job->item, samples = job->frame_bytes / item;
     int64_t size = number ? samples : job->frame_bytes;
     if ((!keyframe && number != *table) || number * 256 * item > d->table_bytes) return 0;
-    uint8_t *last = reserve(&d->last, job->frame_bytes), *change = reserve(&d->change, size);
-    if (!last || !change || d->zstd.decompress(d->inflater, keyframe ? last : change, size, bytes + 1,
-                                               packet.size - 1) != (size_t)size) return 0;
-    if (!keyframe) for (int64_t i = 0; i < size; i++) last[i] ^= change[i];
+    int64_t words = (size + 7) / 8, room = keyframe ? size : 8 * (words + (words + 63) / 64);
+    uint8_t *last = reserve(&d->last, job->frame_bytes), *to = keyframe ? last : reserve(&d->change, room);
+    if (!last || !to) return 0;
+    size_t got = d->zstd.decompress(d->inflater, to, room, bytes + 1, packet.size - 1);
+    if (got > (size_t)room) return 0;  /* As zstd's errors are. */
+    if (keyframe ? got != (size_t)size : !apply_change((void *)last, words, (void *)to, got)) return 0;
     *table = number;
     const uint8_t *values = number ? d->tables.data + (number - 1) * 256 * item : NULL;
     for (const Output *outputs = job->outputs.buf; *next < stop && outputs[*next].rank == packet.rank; ++*next) {
