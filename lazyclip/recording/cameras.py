@@ -16,24 +16,26 @@ from lazyclip.recording.stacking import StackFinder
 from lazyclip.recording.steps import Kind, Steps
 from lazyclip.recording.streams import FARTHEST_SEARCH
 
+_SINGLE = Stacking()
+
 
 @dataclass
-class _Camera:
+class _Seen:
     kind: Kind
     finder: StackFinder | None
-    chosen: tuple[Stacking, int] = (Stacking(), 0)  # With the margin.
+    chosen: tuple[Stacking, int] = (_SINGLE, 0)  # With the margin.
     format: Format | None = None
 
 
 class Cameras:
     def __init__(self, folder: str, coding: Coding) -> None:
         self._folder, self._coding = folder, coding
-        self._settled: dict[NestedKey, _Camera] = {}
-        self._latest: dict[NestedKey, _Camera] = {}
+        self._settled: dict[tuple[NestedKey, int], _Seen] = {}
+        self._latest: dict[tuple[NestedKey, int], _Seen] = {}
 
     def formats(self, steps: Steps) -> list[Format]:
         self._latest = {}
-        return [self._format(steps, number) for number in range(len(steps.keys))]
+        return [self._format(steps, number) for number in range(len(steps.cameras))]
 
     def settle(self) -> None:
         """The last batch was written, so later ones must be of its kind."""
@@ -46,7 +48,7 @@ class Cameras:
             "recorder of its own."
         )
 
-    def _new(self, steps: Steps, key: NestedKey, kind: Kind) -> _Camera:
+    def _new(self, steps: Steps, key: NestedKey, kind: Kind) -> _Seen:
         stored = steps.given.stored(key)
         if stored is not None and stored != kind:
             at = formats.video_plane(kind)
@@ -59,17 +61,18 @@ class Cameras:
         is_picture = formats.video_plane(kind) is not None and (
             self._coding.codec != delta.NAME or key in steps.given.history
         )
-        return _Camera(kind, None if is_picture else StackFinder(kind))
+        return _Seen(kind, None if is_picture else StackFinder(kind))
 
     def _format(self, steps: Steps, number: int) -> Format:
-        key, kind = steps.keys[number], steps.kinds[number]
-        camera = self._latest[key] = self._settled.get(key) or self._new(steps, key, kind)
+        key, kind, agent = steps.cameras[number]
+        camera = self._settled.get((key, agent)) or self._new(steps, key, kind)
+        self._latest[key, agent] = camera
         if camera.kind != kind:
             raise self._refuse(key, camera.kind, kind)
-        stacking = (
-            Stacking() if camera.finder is None else self._stacking(steps, number, camera.finder)
-        )
-        ahead = max(max(lane.ahead or [0]) for lane in steps.lanes) * kind.has_next
+        stacking = self._stacking(steps, number, camera.finder) if camera.finder else _SINGLE
+        ahead = 0
+        if kind.has_next and steps.lanes[0].ahead:
+            ahead = max(max(lane.ahead or [0]) for lane in steps.lanes)
         margin = camera.chosen[1]
         if ahead or stacking.depth > 1:
             # In round figures, because a new margin takes new tracks.
@@ -82,7 +85,7 @@ class Cameras:
         return camera.format
 
     def _stacking(self, steps: Steps, number: int, finder: StackFinder) -> Stacking:
-        key = steps.keys[number]
+        key = steps.cameras[number].key
         finder.look(steps.lanes, number)
         if key in steps.given.history:
             if finder.proven:
@@ -90,7 +93,7 @@ class Cameras:
                     f"{key!r} is a stack of {finder.stacking.depth} frames already, so offsets= "
                     "could count frames or stacks. Drop offsets=, and it comes back as it is."
                 )
-            return Stacking()
+            return _SINGLE
         if finder.overlap_lost:
             warn_once(
                 (self._folder, key, "overlap"),

@@ -17,7 +17,7 @@ from lazyclip.transforms.entries import next_key
 _REMEDY = "Put it after RecordVideoTransform, as buffer.insert_transform(0, recorder) does."
 
 
-def _in_order(transform: Any) -> Iterable[Any]:
+def _in_order(transform: Any) -> list[Any]:
     if isinstance(transform, Compose):
         return [inner for each in transform.transforms for inner in _in_order(each)]
     return [transform]
@@ -35,8 +35,8 @@ def check(recorder: Transform, containers: Iterable[Any]) -> Callable[[], Tensor
     """Refuse a place that can't work. Returns a way to see what n-step returns are holding back."""
     n_steps = []
     for container in containers:
-        passed = False
-        for transform in _in_order(container) if len(container.transforms) > 1 else ():
+        passed, transforms = False, _in_order(container)
+        for transform in transforms if len(transforms) > 1 and recorder in transforms else ():
             if transform is recorder:
                 passed = True
             elif isinstance(transform, MultiStepTransform):

@@ -19,6 +19,9 @@ from lazyclip._sources import segment_index
 from lazyclip._sources.track import INDEX, VIDEO, Track
 from lazyclip.recording import matroska
 
+# No file system hands out less space than this, so entries that fit in the last block need no more.
+_BLOCK = 512
+
 
 def _write(path: str, offset: int, data: bytes | bytearray, flags: int = 0) -> None:
     # No descriptor is kept: there can be hundreds of tracks, and forks would inherit them all.
@@ -94,7 +97,7 @@ class TrackWriter:
     def stage(self, frames: Sequence[bytes], episode_starts: set[int], rests: bool) -> None:
         """Write frames. `episode_starts` holds frame numbers within the track.
 
-        If it then `rests`, the encoder is freed, and the next frame will be a keyframe.
+        If it then `rests`, a video encoder is freed, and the next frame will be a keyframe.
         """
         done, full = 0, self.track.segment_frames
         while done < len(frames):
@@ -113,7 +116,7 @@ class TrackWriter:
             ]
             self._append(files, packets, keys, flags)
             done += len(packets)
-        if rests:
+        if rests and self._coding.codec != delta.NAME:
             self._encoder = None
 
     def _append(
@@ -134,13 +137,14 @@ class TrackWriter:
         staged.entries_at = files.index_bytes + len(index_head)
         staged.entries = segment_index.pack_entries(files.frames, offsets, packets, flags)
         # The index first: it is what lets pruning find a segment that a crash cut short.
-        for name, offset, content in (
-            (files.path + INDEX, files.index_bytes, index_head + bytes(len(staged.entries))),
-            (files.path + VIDEO, files.video_bytes, video_head + data),
-        ):
-            if not files.frames:
-                files.create(name)
-            _write(name, offset, content)
+        if not files.frames:
+            files.create(files.path + INDEX)
+        index_bytes = staged.entries_at + len(staged.entries)
+        if (index_bytes - 1) // _BLOCK != (files.index_bytes - 1) // _BLOCK:
+            _write(files.path + INDEX, files.index_bytes, index_head + bytes(len(staged.entries)))
+        if not files.frames:
+            files.create(files.path + VIDEO)
+        _write(files.path + VIDEO, files.video_bytes, video_head + data)
 
     def abort(self) -> bool:
         """Take back what was staged, and say whether the track can go on, from a keyframe."""

@@ -35,8 +35,16 @@ class Kind(NamedTuple):
         return f"{dtype} {list(self.shape)}, {'with' if self.has_next else 'without'} a next"
 
 
+class Camera(NamedTuple):
+    """A key, or one agent's share of it where it lies in a tensordict of agents."""
+
+    key: NestedKey
+    kind: Kind
+    agent: int = 0
+
+
 class Lane(NamedTuple):
-    """Each field has an entry for each step. The first two have such a list for each key."""
+    """Each field has an entry for each step. The first two have such a list for each camera."""
 
     seen: list[np.ndarray]
     next: list[np.ndarray | None]
@@ -83,23 +91,31 @@ class _Grid:
             array = np.moveaxis(array, self._time, self._last)
         return array.reshape(self.shape + inner)
 
-    def as_given(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each step of each lane back to the shape of the batch."""
+    def as_given(self, columns: np.ndarray, agents: tuple[int, ...]) -> np.ndarray:
+        """From `[columns, agents, steps]`, lane after lane, to `[columns, *batch, *agents]`."""
+        if agents:
+            columns = columns.transpose(0, 2, 1)
         if self._time != self._last:
-            values = np.moveaxis(values.reshape(*self._others, -1), -1, self._time).copy()
-        return values.reshape(self.batch)
+            lanes = columns.reshape(len(columns), *self._others, self.shape[1], -1)
+            columns = np.moveaxis(lanes, -2, 1 + self._time)
+        return np.ascontiguousarray(columns).reshape(-1, *self.batch, *agents)
 
-    def _kind(self, key: NestedKey, pixels: Any, has_next: bool) -> Kind:
+    def agents(self, key: NestedKey) -> tuple[int, ...]:
+        """The dimensions that the tensordict around `key` has beyond the batch."""
+        return () if isinstance(key, str) else self.data.get(key[:-1]).shape[len(self.batch) :]
+
+    def _kind(self, key: NestedKey, pixels: Any, leading: int, has_next: bool) -> Kind:
         if not isinstance(pixels, torch.Tensor) or pixels.is_nested:
             raise UsageError(
                 f"{key!r} holds {type(pixels).__name__}, not a tensor of frames. Check in_keys."
             )
-        shape = tuple(pixels.shape[len(self.batch) :])
-        if not 2 <= len(shape) <= _MOST_DIMENSIONS or 0 in shape:
+        whole = tuple(pixels.shape)
+        shape = whole[leading:]
+        if not 2 <= len(shape) <= _MOST_DIMENSIONS or 0 in whole:
             raise UsageError(
-                f"{key!r} is {list(shape)} for each step of a batch {list(self.batch)}. A frame is "
-                f"at least [H, W], in at most {_MOST_DIMENSIONS} dimensions. Leave this key out of "
-                "in_keys, or check the batch size."
+                f"{key!r} is {list(shape)} for each step of a batch {list(whole[:leading])}. A "
+                f"frame is at least [H, W], in at most {_MOST_DIMENSIONS} dimensions. Leave this "
+                "key out of in_keys, or check the batch size."
             )
         return Kind(shape, pixels.dtype, has_next)
 
@@ -111,42 +127,50 @@ class _Grid:
         except TypeError as error:
             raise UsageError(f"{key!r} can't be recorded: {error}. Convert it first.") from error
 
-    def camera(self, key: NestedKey) -> tuple[Kind, np.ndarray, np.ndarray | None]:
-        pixels = self.data.get(key)
-        following = None if self._next is None else self.data.get(next_key(key), None)
-        kind = self._kind(key, pixels, following is not None)
-        if following is None:
-            return kind, self._samples(key, pixels), None
-        if self._kind(next_key(key), following, True) != kind:
+    def cameras(self, key: NestedKey) -> list[tuple[Camera, np.ndarray, np.ndarray | None]]:
+        """Each with its observations and their next ones, as `[B, T, *shape]`."""
+        pixels, agents = self.data.get(key), self.agents(key)
+        following = self._next.get(key, None) if isinstance(self._next, TensorDictBase) else None
+        leading = len(self.batch) + len(agents)
+        kind = self._kind(key, pixels, leading, following is not None)
+        if following is not None and not _alike(pixels, following):
+            self._kind(next_key(key), following, leading, True)
             raise UsageError(
                 f"{key!r} is {pixels.dtype} {list(pixels.shape)} but {next_key(key)!r} is "
                 f"{following.dtype} {list(following.shape)}. Apply the same transforms to both."
             )
-        return kind, self._samples(key, pixels), self._samples(key, following)
+        seen = self._samples(key, pixels)
+        after = None if following is None else self._samples(key, following)
+        if not agents:
+            return [(Camera(key, kind), seen, after)]
+        places = [(slice(None), slice(None), *agent) for agent in np.ndindex(agents)]
+        return [
+            (Camera(key, kind, number), seen[at], None if after is None else after[at])
+            for number, at in enumerate(places)
+        ]
 
-    def _flag(self, data: Any, key: str) -> list[list[bool]] | None:
-        flag = data.get(key, None)
-        if not isinstance(flag, torch.Tensor):
+    def _column(self, data: Any, key: NestedKey, is_flag: bool = False) -> list[list[Any]] | None:
+        """A number or flag for each step of each lane, if the data has one."""
+        values = data.get(key, None)
+        if values is None or not isinstance(values, torch.Tensor):
             return None
-        grid: Any = self._array(flag)
-        # With a flag for each agent, the episode goes on until all of them are done.
-        if grid.size != self.shape[0] * self.shape[1]:
-            grid = grid.reshape(*self.shape, -1).all(-1)
-        return grid.reshape(self.shape).tolist()
-
-    def _numbers(self, key: NestedKey) -> list[list[Any]] | None:
-        values = self.data.get(key, None)
-        if isinstance(values, torch.Tensor) and values.numel() == self.shape[0] * self.shape[1]:
+        count = values.numel()
+        if count == self.shape[0] * self.shape[1]:
+            if count == 1:
+                return [[values.item()]]
             return self._array(values).reshape(self.shape).tolist()
-        return None
+        if not is_flag:
+            return None
+        # With a flag for each agent, the episode goes on until all of them are done.
+        return self._array(values).reshape(*self.shape, -1).all(-1).tolist()  # type: ignore[return-value]
 
     def _ends(self) -> list[list[int]]:
         ends = [[GOES_ON] * self.shape[1] for _ in range(self.shape[0])]
         for data in self._next, self.data:
-            flags = [self._flag(data, key) for key in _END_FLAGS] if hasattr(data, "keys") else []
-            if not any(flags):
+            if not isinstance(data, TensorDictBase):
                 continue
-            done, terminated, truncated = flags
+            done, terminated, truncated = [self._column(data, key, True) for key in _END_FLAGS]
+            # Where there is no `done`, `truncated` stands in for it.
             for grid, end in (
                 (truncated, MAY_END if done else ENDS),
                 (terminated, ENDS),
@@ -157,12 +181,13 @@ class _Grid:
                         ends[lane] = [
                             end if m else e for m, e in zip(marks, ends[lane], strict=True)
                         ]
-            break
+            if done or terminated or truncated:
+                break
         return ends
 
     def _trajectories(self, traj_key: NestedKey | None) -> list[list[Any]] | None:
         for key in TRAJECTORY_KEYS if traj_key is None else [traj_key]:
-            if (ids := self._numbers(key)) is not None:
+            if (ids := self._column(self.data, key)) is not None:
                 return ids
         if traj_key is not None:
             raise UsageError(f"traj_key={traj_key!r} must name a tensor with one id for each step.")
@@ -170,23 +195,29 @@ class _Grid:
 
     def lanes(
         self, keys: Sequence[NestedKey], traj_key: NestedKey | None
-    ) -> tuple[list[Kind], list[Lane]]:
-        kinds, seen, following = zip(*map(self.camera, keys), strict=True)
-        columns = (
-            self._flag(self.data, "is_init"),
-            self._trajectories(traj_key),
-            self._numbers("steps_to_next_obs"),
-            None if any(kind.has_next for kind in kinds) else self._numbers("step_count"),
-        )
-        return list(kinds), [
+    ) -> tuple[list[Camera], list[Lane]]:
+        cameras, seen, following = zip(*[c for key in keys for c in self.cameras(key)], strict=True)
+        begins, ids = self._column(self.data, "is_init", True), self._trajectories(traj_key)
+        ahead = self._column(self.data, "steps_to_next_obs")
+        counts = self._column(self.data, "step_count") if following[0] is None else None
+        return list(cameras), [
             Lane(
                 [grid[lane] for grid in seen],
                 [None if grid is None else grid[lane] for grid in following],
                 ends,
-                *(column and column[lane] for column in columns),  # type: ignore[arg-type]
+                begins[lane] if begins else None,
+                ids[lane] if ids else None,
+                ahead[lane] if ahead else None,
+                counts[lane] if counts else None,
             )
             for lane, ends in enumerate(self._ends())
         ]
+
+
+def _alike(pixels: torch.Tensor, other: Any) -> bool:
+    if not isinstance(other, torch.Tensor) or other.is_nested:
+        return False
+    return other.shape == pixels.shape and other.dtype == pixels.dtype
 
 
 class Steps:
@@ -198,15 +229,17 @@ class Steps:
         self.keys, self.given = keys, given
         self._grids = [_Grid(part) for part in parts]
         self.ragged = len(parts) > 1
-        self.kinds, self.lanes = self._grids[0].lanes(keys, given.traj_key)
+        self.cameras, self.lanes = self._grids[0].lanes(keys, given.traj_key)
         for grid in self._grids[1:]:
-            kinds, lanes = grid.lanes(keys, given.traj_key)
+            cameras, lanes = grid.lanes(keys, given.traj_key)
             self.lanes += lanes
-            for key, first, other in zip(keys, self.kinds, kinds, strict=True):
+            for key in keys if cameras != self.cameras else ():
+                first, other = ([c for c in of if c.key == key] for of in (self.cameras, cameras))
                 if first != other:
                     raise UsageError(
-                        f"{key!r} is {first} in one trajectory and {other} in another. One sample "
-                        "could not hold both. Convert the data."
+                        f"{key!r} is {len(first)} x {first[0].kind} in one trajectory and "
+                        f"{len(other)} x {other[0].kind} in another. One sample could not hold "
+                        "both. Convert the data."
                     )
 
     @functools.cached_property
@@ -215,14 +248,16 @@ class Steps:
         data = self.given.held_back()
         if data is None or any(data.get(key, None) is None for key in self.keys):
             return None
-        kinds, lanes = _Grid(data).lanes(self.keys, None)
-        return lanes if (kinds, len(lanes)) == (self.kinds, len(self.lanes)) else None
+        cameras, lanes = _Grid(data).lanes(self.keys, None)
+        return lanes if (cameras, len(lanes)) == (self.cameras, len(self.lanes)) else None
 
-    def as_given(self, columns: np.ndarray) -> list[list[np.ndarray]]:
-        """Cut `[columns, steps]` into those columns for each part, in the part's shape."""
+    def as_given(self, key: NestedKey, rows: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+        """From a row for each step of each of a key's cameras, to columns in each part's shape."""
+        agents, columns = self._grids[0].agents(key), np.array(rows, np.int64).T
+        columns = columns.reshape(len(columns), math.prod(agents), -1)
         parts, at = [], 0
         for grid in self._grids:
             stop = at + grid.shape[0] * grid.shape[1]
-            parts.append([grid.as_given(column) for column in columns[:, at:stop]])
+            parts.append(grid.as_given(columns[..., at:stop], agents))
             at = stop
         return parts

@@ -25,6 +25,7 @@ CROWDED = "More episodes are in progress than max_streams"
 GAP = "The frames between a step and its next frame were not at hand"
 ALIKE = "Environments showed the same frame, and without traj_key= they can't be told apart"
 AGAIN = "Rows with no next frame were written again or out of order"
+MIXED = "Rows with no next frame come from several environments, and need traj_key= to be sorted"
 
 
 @dataclass
@@ -34,9 +35,9 @@ class Stream:
     lane: int = 0  # Of the batch that last fed it.
     trajectory: Any = None
     step: int = 0  # Of the episode: the one that it awaits. 0 once the episode has ended.
-    count: int | None = None  # The last step's own count.
+    count: int = -1  # The last step's own count, if it had one.
     contested: bool = False  # A step that may have been its own went elsewhere.
-    in_order: bool = False  # Its steps have been seen to follow one another.
+    batches_in_order: int = 0  # How many in a row have gone on from where it was.
 
     def copy(self) -> Stream:
         twin = object.__new__(Stream)
@@ -62,6 +63,17 @@ class Streams(NamedTuple):
 Placement = tuple[int, int, list[int], Next]
 
 
+def _out_of_order(lane: Lane) -> bool:
+    """Whether rows that have no next frame show in other ways that they are not one sequence."""
+    ids, counts, length = lane.trajectories, lane.counts, len(lane.ends)
+    going_on = [
+        t for t in range(length - 1) if not lane.ends[t] and not (ids and ids[t] != ids[t + 1])
+    ]
+    if counts:  # A fall to 0 is a reset.
+        return any(counts[t + 1] == counts[t] or 0 < counts[t + 1] < counts[t] for t in going_on)
+    return bool(going_on and lane.begins and all(lane.begins))
+
+
 class Plan:
     """Places a batch after what `before` holds, which stays as it was."""
 
@@ -84,6 +96,8 @@ class Plan:
         self._afresh = not self._witnesses and (
             given.assigned or (bool(outline) and outline == before.outline)
         )
+        if self._flat and not self._witnesses and not given.assigned:
+            self._interleaved |= _out_of_order(lanes[0])
         self._claimed = set() if self._flat else self._claims()
         for number, lane in enumerate(lanes):
             stream = None
@@ -168,12 +182,14 @@ class Plan:
         stream = rivals[-1]
         if not self._witnesses:
             stale = self._afresh and (stream.number not in self.fed or self._steps.given.scattered)
-            if stale or (
-                lane.counts and stream.count is not None and lane.counts[step] <= stream.count
-            ):
+            counted = lane.counts[step] - stream.count if lane.counts and stream.count >= 0 else 1
+            if self._interleaved and self._flat and trajectory is None:
+                self.splits.add(MIXED)
+            elif stale or counted < 1 or (self._interleaved and counted > 1):
                 self.splits.add(AGAIN)
-                return stream, False
-            return stream, True
+            else:
+                return stream, True
+            return stream, False
         if trajectory is not None:
             return stream, True
         if self._flat:
@@ -211,13 +227,14 @@ class Plan:
         stacks = self._stacks(lane, step)
         trajectory = lane.trajectories[step] if lane.trajectories else None
         found, goes_on = self._continued(number, lane, step, stacks, before)
-        stream = self._own(found or self._vacant(number, trajectory))
+        taken = found or self._vacant(number, trajectory)
+        first_in_batch, stream = taken.number not in self.fed, self._own(taken)
         if stream is not before:
             self._streams[stream.number] = self._streams.pop(stream.number)
-        if goes_on:
-            stream.in_order = True
-        else:
-            stream.in_order &= not stream.step
+        stream.batches_in_order += first_in_batch
+        if not goes_on:
+            if stream.step:
+                stream.batches_in_order = 0
             stream.forget()
             if found is None and trajectory is None and len(self._openings) < _MOST_OPENINGS:
                 self._openings |= {zlib.crc32(stacks[0][-1])}
@@ -232,7 +249,7 @@ class Plan:
                 following = self._place_next(timeline, stream.step, number, step, camera)
             self.placements[camera].append((stream.number, frame, episode, following))
         stream.lane, stream.trajectory, stream.step = number, trajectory, stream.step + 1
-        stream.count = lane.counts[step] if lane.counts else None
+        stream.count = lane.counts[step] if lane.counts else -1
         if lane.ends[step] == ENDS or (lane.ends[step] and not self._witnesses):
             stream.step = 0
             for timeline in stream.timelines:

@@ -31,7 +31,7 @@ from lazyclip.errors import BackendError, UsageError
 from lazyclip.recording import calls, neighbours, playback
 from lazyclip.recording.lifecycle import SessionTransform
 from lazyclip.recording.steps import Circumstances, Steps
-from lazyclip.recording.writer import Options
+from lazyclip.recording.writer import Fields, Options
 from lazyclip.ref import from_fields, holds_references
 from lazyclip.transforms import torchrl_private
 from lazyclip.transforms.base import Outputs
@@ -166,9 +166,11 @@ class RecordVideoTransform(SessionTransform):
             if offsets is not None
         }
         given = Circumstances(self._traj_key, history, self._reader.size is not None, self._loads)
-        given.held_back = neighbours.check(self, self._session.containers)
+        containers = self._session.containers if write is None else [write.buffer.transform]
+        given.held_back = neighbours.check(self, containers)
         if write is not None:
-            given.assigned, given.scattered = assigned, not isinstance(write.index, slice)
+            given.assigned = assigned
+            given.scattered = assigned and not _is_run(write.index)
             given.stored = lambda key: playback.stored_kind(write.buffer.storage, key)
         written = self._session.write(Steps(parts, keys, given))
         if write is not None:
@@ -179,13 +181,7 @@ class RecordVideoTransform(SessionTransform):
                 f"{cause}, so an episode in {self._settings.folder} was split. Every frame is "
                 "stored, but offsets= pads at the split as it does at a reset.",
             )
-        return [
-            put(
-                part.exclude(*map(next_key, keys)).clone(recurse=False),
-                {key: from_fields(fields) for key, fields in references.items()},
-            )
-            for part, references in zip(parts, written.references, strict=True)
-        ]
+        return list(map(_with_references, parts, written.references))
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -251,6 +247,17 @@ class RecordVideoTransform(SessionTransform):
 def _watch_buffers() -> None:
     calls.watch_writes()
     torchrl_private.decode_hindsight_goals()
+
+
+def _is_run(index: Any) -> bool:
+    return isinstance(index, slice) and index.step in (None, 1)
+
+
+def _with_references(rows: TensorDictBase, references: dict[NestedKey, Fields]) -> TensorDictBase:
+    rows = rows.exclude(*map(next_key, references))
+    if not all(isinstance(key, str) for key in references):
+        rows = rows.clone(recurse=False)  # Nested tensordicts are still the caller's.
+    return put(rows, {key: from_fields(fields) for key, fields in references.items()})
 
 
 def _unequal_parts(data: Any) -> list[TensorDictBase] | None:

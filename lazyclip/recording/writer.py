@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from tensordict import NestedKey
 
-from lazyclip._codec import delta
 from lazyclip._codec.encoder import Coding
 from lazyclip._reference import rows as _rows
 from lazyclip._runtime.process import no_fork
@@ -32,8 +31,9 @@ from lazyclip.recording.steps import Steps
 # Below this many bytes, a batch is encoded before a second thread would have started.
 _WORTH_THREADS = 1 << 20
 _TRACK_IDS = 1 << 24
-# With more streams than this, only those whose steps arrive in order keep a video encoder open.
-_FEW_STREAMS = 4
+# With more streams than this, a video encoder stays open only once so many batches in a row have
+# carried its stream on, which rows in no order seldom do by chance.
+_FEW_STREAMS, _BATCHES_IN_ORDER = 4, 5
 
 # By the number of a stream: a track for each camera.
 Tracks = dict[int, list[TrackWriter]]
@@ -117,10 +117,8 @@ class Writer:
         work: Work = {}
         many = len(plan.after.by_number) > _FEW_STREAMS
         for number, stream in plan.fed.items():
-            for writer, line, form in zip(
-                tracks[number], stream.timelines, self._formats, strict=True
-            ):
-                rests = many and not stream.in_order and form.coding.codec != delta.NAME
+            rests = many and stream.batches_in_order < _BATCHES_IN_ORDER
+            for writer, line in zip(tracks[number], stream.timelines, strict=True):
                 work[writer], line.appended = (line.appended, line.starts, rests), []
         firsts = {writer.track.id: self._first_needed(writer) for writer in work}
         self._unstored[threading.current_thread()] = firsts
@@ -247,15 +245,18 @@ def _stage(work: Work, threads: int | None) -> None:
 
 def _references(steps: Steps, plan: streams.Plan, tracks: Tracks) -> list[dict[NestedKey, Fields]]:
     found: list[dict[NestedKey, Fields]] = []
-    for camera, (key, placements) in enumerate(zip(steps.keys, plan.placements, strict=True)):
-        places: dict[tuple[int, Next], int] = {}
+    for key in steps.keys:
+        places: dict[tuple[int, int, Next], int] = {}
         rows = [
-            (places.setdefault((stream, following), len(places)), frame, *episode)
-            for stream, frame, episode, following in placements
+            (places.setdefault((stream, number, following), len(places)), frame, *episode)
+            for number, camera in enumerate(steps.cameras)
+            if camera.key == key
+            for stream, frame, episode, following in plan.placements[number]
         ]
-        addresses = [tracks[stream][camera].address(following) for stream, following in places]
-        parts = steps.as_given(np.array(rows, np.int64).T)
+        addresses = [tracks[stream][number].address(at) for stream, number, at in places]
+        parts = steps.as_given(key, rows)
         found = found or [{} for _ in parts]
-        for part, (which, frames, starts, stops) in zip(found, parts, strict=True):
-            part[key] = _rows.build(addresses, which, frames, starts, stops)
+        for part, columns in zip(found, parts, strict=True):
+            which, frames = columns[0, ...], columns[1, ...]
+            part[key] = _rows.build(addresses, which, frames, columns[2], columns[3])
     return found

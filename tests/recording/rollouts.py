@@ -7,7 +7,9 @@ import torch
 from numbered import draw
 from tensordict import TensorDict
 from torchrl.data import Categorical, Composite, LazyTensorStorage, ReplayBuffer, Unbounded
+from torchrl.data.postprocs import MultiStep
 from torchrl.envs import EnvBase
+from torchrl.envs.transforms import MultiStepTransform
 
 from lazyclip import RecordVideoTransform
 
@@ -48,6 +50,18 @@ def buffer(folder, capacity=1000, *, storage=None, kind=ReplayBuffer, prefetch=N
     return kind(storage=storage, transform=recorder, batch_size=16, prefetch=prefetch), recorder
 
 
+def with_returns(batches, n, where, recorder=None):
+    """A buffer of n-step rows, made by its "transform" or by the "collector", or "unlabelled"."""
+    rb = ReplayBuffer(storage=LazyTensorStorage(1000, ndim=batches[0].ndim), transform=recorder)
+    if where == "transform":
+        rb.append_transform(MultiStepTransform(n, 0.9))
+    for batch in batches:
+        batch = batch.clone().set(("next", "reward"), torch.ones(*batch.shape, 1))
+        batch = batch if where == "transform" else MultiStep(0.9, n)(batch)
+        rb.extend(batch.exclude("steps_to_next_obs") if where == "unlabelled" else batch)
+    return rb
+
+
 def check(batch):
     assert batch.numel()
     assert torch.equal(batch["pixels"], frames(batch["number"]))
@@ -64,6 +78,10 @@ def check_windows(batch, offsets):
 
 def videos(folder):
     return sorted(Path(folder).glob("*.mkv"))
+
+
+def disk(folder):
+    return sum(path.stat().st_size for path in Path(folder).glob("*.*"))
 
 
 class Counting(EnvBase):
