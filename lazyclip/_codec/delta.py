@@ -27,7 +27,8 @@ NAME = "delta"
 PLANAR, PACKED = "planar", "packed"
 
 _KEYFRAME = 0x80
-_LEVEL = 3
+# For a small change, building Huffman tables takes most of the time and saves next to nothing.
+_LEVEL, _LEVEL_WITHOUT_HUFFMAN, _FEW_WORDS = 3, -1, 256
 _WORD = 8
 _WORTH_A_DELTA = 0.9  # Of the last keyframe's size.
 # For each table, what turns its values back into their places.
@@ -48,14 +49,14 @@ def tables(dtype: str) -> np.ndarray:
     return np.array([levels / 255, levels * (1 / 255), levels, rounded, single], dtype)
 
 
-def _compress(data: Any) -> bytes:
+def _compress(data: bytes, level: int = _LEVEL) -> bytes:
     # A context takes a megabyte, so it belongs to the thread and not to the stream.
-    mine = _threads()
-    if not hasattr(mine, "compressor"):
+    mine, name = vars(_threads()), f"level {level}"
+    if name not in mine:
         import zstandard
 
-        mine.compressor = zstandard.ZstdCompressor(_LEVEL)
-    return mine.compressor.compress(data)
+        mine[name] = zstandard.ZstdCompressor(level)
+    return mine[name].compress(data)
 
 
 def _places(samples: np.ndarray, table: int) -> np.ndarray | None:
@@ -96,16 +97,18 @@ class DeltaEncoder:
 
     def _change(self, words: np.ndarray, last: np.ndarray) -> bytes | None:
         """None if a keyframe would be about as small, since that is quicker to sample."""
-        changed = words != last
-        (at,) = changed.nonzero()
+        change = words ^ last
+        changed = change.astype(bool)
+        change = change[changed]
         self._not_tried_for -= 1
-        if self._not_tried_for > 0 and len(at) >= self._too_many:
+        if self._not_tried_for > 0 and len(change) >= self._too_many:
             return None
         bits = np.packbits(changed, bitorder="little").tobytes()
-        packet = _compress(bits + bytes(-len(bits) % _WORD) + (words[at] ^ last[at]).tobytes())
+        level = _LEVEL_WITHOUT_HUFFMAN if len(change) < _FEW_WORDS else _LEVEL
+        packet = _compress(bits + bytes(-len(bits) % _WORD) + change.tobytes(), level)
         if len(packet) < _WORTH_A_DELTA * self._keyframe_bytes:
             return packet
-        self._too_many, self._not_tried_for = len(at), self._interval
+        self._too_many, self._not_tried_for = len(change), self._interval
         return None
 
     def encode(self, frame: bytes) -> tuple[bytes, bool]:

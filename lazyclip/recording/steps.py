@@ -85,7 +85,8 @@ class _Grid:
         self._next = data.get("next", None)
 
     def _array(self, tensor: torch.Tensor) -> np.ndarray:
-        array = tensor.numpy(force=True)
+        plain = tensor.is_cpu and not (tensor.requires_grad or tensor.is_complex())
+        array = tensor.numpy(force=not plain)  # Forcing it takes three times as long.
         inner = array.shape[len(self.batch) :]
         if self._time != self._last:
             array = np.moveaxis(array, self._time, self._last)

@@ -39,6 +39,7 @@ from lazyclip.transforms.entries import key_list, next_key, offsets_per_key, put
 
 # Frames kept on either side of a step, whatever `offsets` is, for other readers' windows.
 _LEAST_REACH = 16
+_CPU = torch.device("cpu")
 
 
 class RecordVideoTransform(SessionTransform):
@@ -257,7 +258,8 @@ def _with_references(rows: TensorDictBase, references: dict[NestedKey, Fields]) 
     rows = rows.exclude(*map(next_key, references))
     if not all(isinstance(key, str) for key in references):
         rows = rows.clone(recurse=False)  # Nested tensordicts are still the caller's.
-    return put(rows, {key: from_fields(fields) for key, fields in references.items()})
+    # Without a device, a storage would copy each reference before it wrote it.
+    return put(rows, {key: from_fields(f, device=_CPU) for key, f in references.items()})
 
 
 def _unequal_parts(data: Any) -> list[TensorDictBase] | None:
