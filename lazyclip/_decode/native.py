@@ -89,10 +89,12 @@ def obstacle() -> str:
 def _zstd() -> bytes:
     """zstd's functions, as `Zstd` in loop.c. Nothing if this build of zstandard hides them."""
     names = "ZSTD_createDCtx", "ZSTD_freeDCtx", "ZSTD_decompressDCtx"
-    for module in "zstandard.backend_c", "zstandard._cffi":
-        spec = importlib.util.find_spec(module)  # Importing the second would need cffi.
+    # A zstd that the whole process sees, as OSMesa's is, comes first. It would take over some of
+    # the calls inside zstandard's copy, and two versions on one context corrupt the heap.
+    for module in None, "zstandard.backend_c", "zstandard._cffi":
+        spec = importlib.util.find_spec(module) if module else None  # An import would need cffi.
         with suppress(OSError, AttributeError):
-            library = ctypes.CDLL(spec.origin)  # type: ignore[union-attr]
+            library = ctypes.CDLL(spec.origin if spec else None)
             return struct.pack(
                 "3P", *(ctypes.cast(library[n], ctypes.c_void_p).value for n in names)
             )
