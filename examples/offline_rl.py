@@ -1,6 +1,6 @@
 """Offline RL from video: record Pendulum episodes as MP4 files, and train IQL on their pixels.
 
-    python examples/offline_rl.py [--short] [--plot returns.png]
+    python examples/offline_rl.py [--short] [--plot returns.png] [--pool-bytes 32e6]
 
 Needs `pip install ".[examples]"`. The policy sees only frames, never the pendulum's state.
 """
@@ -8,6 +8,7 @@ Needs `pip install ".[examples]"`. The policy sees only frames, never the pendul
 import argparse
 import os
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 import av
@@ -23,7 +24,7 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import IQLLoss, SoftUpdate
 
-from lazyclip import DecodeVideoTransform, VideoClipRef
+from lazyclip import DecodeVideoTransform, PooledLoader, VideoClipRef
 
 SIDE, CELLS = 32, 8
 STACK = [-1, 0]  # One frame shows the angle. It takes two to show the speed.
@@ -124,6 +125,39 @@ def make_loss():
     return actor, loss
 
 
+class IQL:
+    def __init__(self, updates):
+        self.actor, self.loss = make_loss()
+        self.optimizer = torch.optim.Adam(self.loss.parameters(), lr=2e-3, fused=True)
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, updates)
+        self.target = SoftUpdate(self.loss, tau=0.02)
+
+    def update(self, batch):
+        for step in (batch, batch["next"]):
+            step["view"] = view(step.pop("pixels"))
+        losses = self.loss(batch)
+        self.optimizer.zero_grad()
+        (losses["loss_actor"] + losses["loss_qvalue"] + losses["loss_value"]).backward()
+        self.optimizer.step()
+        self.schedule.step()
+        self.target.step()
+
+    @torch.no_grad()
+    def policy(self, pixels):
+        distribution = self.actor.get_dist(TensorDict(view=view(pixels), batch_size=len(pixels)))
+        return distribution.deterministic_sample[:, 0].clamp(-1, 1)
+
+
+def batches(buffer, pool_bytes, seed):
+    """Without end: uniform samples, or with `pool_bytes`, epochs through a shuffle pool."""
+    if pool_bytes is None:
+        while True:
+            yield buffer.sample()
+    loader = PooledLoader(buffer, pool_bytes=pool_bytes, seed=seed, drop_last=True)
+    while True:
+        yield from loader
+
+
 def evaluate(policy, worlds, length):
     """The mean return of `policy`, which maps stacks of frames to actions."""
     now = np.stack([world.reset(10_000 + seed) for seed, world in enumerate(worlds)])
@@ -150,6 +184,7 @@ def main(argv=None):
     parser.add_argument("--short", action="store_true", help="a few seconds: too few to learn")
     parser.add_argument("--plot", default="offline_rl.png", help="where the plot goes")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pool-bytes", type=float, help="sample epochs through a shuffle pool")
     args = parser.parse_args(argv)
     episodes, updates, trials, horizon = (3, 10, 2, 20) if args.short else (500, 1500, 10, 200)
     torch.manual_seed(args.seed)
@@ -162,36 +197,22 @@ def main(argv=None):
         print(f"Recorded {len(steps):,} steps in {size / 1e6:.1f} MB of video")
         buffer = TensorDictReplayBuffer(
             storage=LazyTensorStorage(len(steps)),
-            batch_size=512,
+            batch_size=min(512, len(steps)),
             transform=DecodeVideoTransform(
                 in_keys=["pixels", ("next", "pixels")], offsets=STACK, cache_bytes=128 << 20
             ),
         )
         buffer.extend(steps)
 
-        actor, loss = make_loss()
-        optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3, fused=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
-        target = SoftUpdate(loss, tau=0.02)
-
-        @torch.no_grad()
-        def policy(pixels):
-            distribution = actor.get_dist(TensorDict(view=view(pixels), batch_size=len(pixels)))
-            return distribution.deterministic_sample[:, 0].clamp(-1, 1)
-
+        learner = IQL(updates)
+        policy = learner.policy
         random_return = evaluate(lambda pixels: torch.rand(len(pixels)) * 2 - 1, worlds, horizon)
         print(f"Random policy: return {random_return:.0f}")
         returns = {0: evaluate(policy, worlds, horizon)}
-        for update in range(1, updates + 1):
-            batch = buffer.sample()
-            for step in (batch, batch["next"]):
-                step["view"] = view(step.pop("pixels"))
-            losses = loss(batch)
-            optimizer.zero_grad()
-            (losses["loss_actor"] + losses["loss_qvalue"] + losses["loss_value"]).backward()
-            optimizer.step()
-            schedule.step()
-            target.step()
+        for update, batch in enumerate(
+            islice(batches(buffer, args.pool_bytes, args.seed), updates), 1
+        ):
+            learner.update(batch)
             if update % (updates // 5) == 0:
                 returns[update] = evaluate(policy, worlds, horizon)
                 print(f"Step {update}: return {returns[update]:.0f}", flush=True)

@@ -21,6 +21,7 @@ from lazyclip.errors import (
     VideoChangedError,
     VideoNotFoundError,
 )
+from lazyclip.loading.loader import PooledLoader
 from lazyclip.recording import RecordVideoTransform
 from lazyclip.ref import VideoClipRef
 from lazyclip.sampling.loaders import decode_video_frames, load_video
@@ -39,6 +40,7 @@ __all__ = [
     "LazyClipWarning",
     "LeRobotMetadata",
     "LeRobotReplayBuffer",
+    "PooledLoader",
     "RecordVideoTransform",
     "SampledVideo",
     "UsageError",

@@ -24,6 +24,7 @@ LAYERS = [
     {"transforms"},
     {"datasets", "recording", "sampling"},
     {"distributed", "cli"},
+    {"loading"},
     {"__init__", "__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}

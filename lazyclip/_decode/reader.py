@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -39,6 +41,31 @@ class Request(NamedTuple):
     frames: Ints
     dtype: torch.dtype | None = None
     any_strides: bool = False  # The channels may come last in memory, if they are stored so.
+    # If it is for only some of a key's references, a mask of those. The reader has no use for it.
+    among: np.ndarray | None = None
+
+
+class FrameFormat(NamedTuple):
+    """Of decoded frames, before any cast."""
+
+    shape: tuple[int, int, int]
+    dtype: torch.dtype
+    packed: bool = False  # Whether the channels come last in memory.
+
+
+StandIn = Callable[["Reader", Sequence[Request], Any], list[torch.Tensor]]
+
+_stand_in: ContextVar[StandIn | None] = ContextVar("stand_in", default=None)
+
+
+@contextmanager
+def intercepted(stand_in: StandIn | None) -> Iterator[None]:
+    """On this thread, have `stand_in(reader, requests, device)` answer every `Reader.read`."""
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 def gather(requests: Sequence[Request], threads: int | None = None) -> tuple[list[Video], Wanted]:
@@ -104,11 +131,9 @@ class Reader:
         """Return one `[rows, C, H, W]` tensor per request."""
         if not requests:
             return []
-        device = torch.device("cpu" if device is None else device)
-        if device.type == "cuda":
-            batches: Batches = CudaBatches(self._gpu.resolve(device), self.size)
-        else:
-            batches = Batches(device, self.size)
+        if stand_in := _stand_in.get():
+            return stand_in(self, requests, device)
+        batches = self.batches_on(device)
         videos, wanted = gather(requests, self.num_threads)
         dtypes = self._allocate(requests, videos, wanted, batches)
         if self._cache is not None:
@@ -121,6 +146,39 @@ class Reader:
                     frame = batches.copy(*place)
                     self._cache.put(key, frame, frame.nbytes + _CACHE_OVERHEAD)
         return batches.finish(dtypes, threads)
+
+    def batches_on(self, device: Any) -> Batches:
+        device = torch.device("cpu" if device is None else device)
+        if device.type == "cuda":
+            return CudaBatches(self._gpu.resolve(device), self.size)
+        return Batches(device, self.size)
+
+    def formats(self, request: Request) -> list[FrameFormat]:
+        """Of each row, without decoding it."""
+        videos, wanted = gather([request], self.num_threads)
+        formats = [
+            self._format(video)._replace(packed=request.any_strides and _is_packed(video))
+            for video in videos
+        ]
+        return [formats[number] for number in wanted.video[wanted.row.argsort()].tolist()]
+
+    def _format(self, video: Video) -> FrameFormat:
+        picture = video.index.picture
+        dtype = picture.dtype if video.values is None else video.values.dtype.name
+        size = self.size or (picture.height, picture.width)
+        return FrameFormat((picture.channels, *size), getattr(torch, dtype))
+
+    def read_into(self, request: Request, form: FrameFormat, out: np.ndarray, rows: Ints) -> None:
+        """Decode on the CPU, uncast and uncached, into `rows` of a contiguous array of frames."""
+        batches = self.batches_on("cpu")
+        batches.arrays, batches.packed = [out], [form.packed]
+        videos, wanted = gather([request], self.num_threads)
+        for video in videos:
+            if (found := self._format(video))[:2] != form[:2]:
+                raise _mixed({found: video.name, form: "its other frames"})
+        wanted = wanted._replace(row=rows[wanted.row])
+        threads = self.num_threads or default_threads()
+        driver.decode(videos, wanted, functools.partial(self._loop, batches), batches, threads)
 
     def _loop(self, batches: Batches, video: Video) -> str:
         device, picture = batches.device, video.index.picture
@@ -136,20 +194,15 @@ class Reader:
         self, requests: Sequence[Request], videos: list[Video], wanted: Wanted, batches: Batches
     ) -> list[torch.dtype]:
         """Add a batch for each request. Returns the dtypes that they are wanted in."""
-        types = []
-        for video in videos:
-            picture = video.index.picture
-            dtype = picture.dtype if video.values is None else video.values.dtype.name
-            types.append(((picture.channels, *batches.size_of(picture)), getattr(torch, dtype)))
+        types = list(map(self._format, videos))
         layouts, dtypes, nbytes = [], [], 0
         for batch, request in enumerate(requests):
             used = np.bincount(wanted.video[wanted.batch == batch]).nonzero()[0].tolist()
             found = {types[number]: videos[number] for number in used}
             if len(found) > 1:
                 raise _mixed({frame_type: video.name for frame_type, video in found.items()})
-            shape, own = next(iter(found), ((3, *(self.size or (0, 0))), torch.uint8))
-            stored = {videos[number].index.codec.pixel_format for number in used}
-            packed = request.any_strides and stored == {delta.PACKED}
+            shape, own, _ = next(iter(found), FrameFormat((3, *(self.size or (0, 0))), torch.uint8))
+            packed = request.any_strides and {_is_packed(videos[n]) for n in used} == {True}
             layouts.append(((len(request.frames), *shape), own, packed))
             dtypes.append(request.dtype or own)
             nbytes += len(request.frames) * math.prod(shape) * dtypes[-1].itemsize
@@ -158,6 +211,10 @@ class Reader:
         for layout in layouts:
             batches.add(*layout)
         return dtypes
+
+
+def _is_packed(video: Video) -> bool:
+    return video.index.codec.pixel_format == delta.PACKED
 
 
 def _serve_cached(
@@ -175,8 +232,8 @@ def _serve_cached(
     return wanted.where(left), missing
 
 
-def _mixed(found: dict[tuple[tuple[int, int, int], torch.dtype], str]) -> UsageError:
-    ((shape, dtype), name), ((other_shape, other_dtype), other_name), *_ = found.items()
+def _mixed(found: dict[FrameFormat, str]) -> UsageError:
+    ((shape, dtype, _), name), ((other_shape, other_dtype, _), other_name), *_ = found.items()
     if (shape[0], dtype) != (other_shape[0], other_dtype):
         return UsageError(
             f"One batch mixes {shape[0]}-channel {dtype} frames from {name} with "

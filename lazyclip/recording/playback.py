@@ -75,7 +75,8 @@ def _request(rows: Rows, among: Any, layout: Layout, dtype: torch.dtype | None) 
     if layout.depth > 1:
         which = which.repeat(layout.depth)
         frames = (frames[:, None] + np.arange(1 - layout.depth, 1)).ravel()
-    return Request(rows.addresses, which, frames, dtype, any_strides=bool(layout.after))
+    some = None if isinstance(among, slice) else among
+    return Request(rows.addresses, which, frames, dtype, bool(layout.after), some)
 
 
 def read(

@@ -129,3 +129,24 @@ def _sample_with_goals(method: Callable[..., Any], buffer: Any, batch_size: int)
         _get_episode_ends=buffer._get_episode_ends,
     )
     return method(twin, batch_size)
+
+
+def collated(buffer: Any, rows: Any) -> Any:
+    """What a storage returned, as the buffer's transforms get it."""
+    return buffer._collate_fn(rows)
+
+
+def expands_samples(buffer: Any) -> bool:
+    """Whether the buffer has a `sample_unit`, which adds rows to those that its sampler draws."""
+    return buffer._sample_unit is not None
+
+
+def revision(storage: Any) -> int:
+    """A count that every write through the storage raises."""
+    return int(storage._mutation_revision)
+
+
+def trajectories(sampler: Any, storage: Any) -> tuple[Any, Any]:
+    """The first index and the length of each trajectory, as a `SliceSampler` finds them."""
+    starts, _, lengths = sampler._get_stop_and_length(storage)
+    return starts.numpy(force=True), lengths.numpy(force=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, unravel_key
 
-from lazyclip._decode.reader import Reader
+from lazyclip._decode.reader import Reader, Request
 from lazyclip._index.index import Ints
 from lazyclip._reference.rows import Rows
 from lazyclip._sources.kinds import open_all
@@ -78,24 +78,31 @@ class DecodeOntoZeros(BufferTransform):
             sizes.append((max(1, round(height * scale)), max(1, round(width * scale))))
         return sizes
 
-    @torch.compiler.disable
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        jobs: dict[Size | None, list[tuple[Key, Ints, Any]]] = {}
+    def requests(self, tensordict: TensorDictBase) -> dict[Reader, list[tuple[Key, Ints, Request]]]:
+        """What each reader must decode, with the key and the rows that the frames go to."""
+        jobs: dict[Reader, list[tuple[Key, Ints, Request]]] = {}
         for key, example in self._examples.items():
             references = tensordict.get(key).reshape(-1)
             present = np.flatnonzero(references.get("guard").numpy())
             rows = Rows.of(references[torch.from_numpy(present)] if len(present) else example)
             sizes = self._fitted(rows)
             for size in dict.fromkeys(sizes):
+                if size not in self._readers:
+                    self._readers[size] = Reader(size=size, **self._options)
                 mine = np.array([each == size for each in sizes])[rows.which]
-                request = rows.request(self.dtype)
-                request = request._replace(which=rows.which[mine], frames=rows.frames[mine])
-                jobs.setdefault(size, []).append((key, present[mine[: len(present)]], request))
+                where, among = present[mine[: len(present)]], np.zeros(references.shape, bool)
+                among[where] = True
+                request = rows.request(self.dtype)._replace(
+                    which=rows.which[mine], frames=rows.frames[mine], among=among
+                )
+                jobs.setdefault(self._readers[size], []).append((key, where, request))
+        return jobs
+
+    @torch.compiler.disable
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batches: dict[Key, torch.Tensor] = {}
-        for size, group in jobs.items():
-            if size not in self._readers:
-                self._readers[size] = Reader(size=size, **self._options)
-            decoded = self._readers[size].read([request for *_, request in group], self.device)
+        for reader, group in self.requests(tensordict).items():
+            decoded = reader.read([request for *_, request in group], self.device)
             for (key, where, _), frames in zip(group, decoded, strict=True):
                 channels, height, width = frames.shape[1:]
                 whole = self._size or (height, width)

@@ -1,0 +1,1 @@
+"""Epochs over a buffer of references, through a pool of decoded frames."""
