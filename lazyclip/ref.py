@@ -15,6 +15,7 @@ from lazyclip._io.paths import PathLike
 from lazyclip._reference import build as _build
 from lazyclip._reference import display as _display
 from lazyclip._reference import rows as _rows
+from lazyclip._reference.mend import mend_torn
 from lazyclip._reference.record import Defaults, wants_auto_decode
 from lazyclip._reference.rows import Rows
 from lazyclip._sources import catalog
@@ -176,7 +177,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         ids = _rows.integers(episode, "episode")
         if ids.shape not in (tuple(self.shape), (*self.shape, 1)):
             raise UsageError(f"episode needs the shape {tuple(self.shape)}, got {ids.shape}.")
-        marked = self.clone()
+        marked = self._whole_copy()
         if ids.size:
             rows = Rows.of(self)
             rows = rows.settled() if rows.frames.min() < 0 else rows
@@ -191,7 +192,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         Offsets count frames of the video. Past its episode, a window repeats the edge frame.
         """
         windows, _ = Rows.of(self).window(_rows.window_offsets(offsets))
-        repeated = self.unsqueeze(-1).expand(*windows.shape).clone()
+        repeated = self._whole_copy().unsqueeze(-1).expand(*windows.shape).clone()
         frames = torch.from_numpy(windows.frames).view(windows.shape)
         repeated.frame_index = frames.to(self.record.device)
         return repeated
@@ -230,6 +231,12 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         for source, mine in rows.by_source(np.arange(len(seconds))):
             seconds[mine] = source.seconds(source.resolve(rows.frames[mine]))
         return torch.from_numpy(seconds).view(rows.shape)
+
+    def _whole_copy(self) -> VideoClipRef:
+        """A copy to assign numbers to, which a torn row would ignore."""
+        copy = self.clone()
+        mend_torn(copy)
+        return copy
 
     def _files(self) -> tuple[tuple[str, ...], np.ndarray]:
         addresses, which, _ = _rows.distinct(self.record)

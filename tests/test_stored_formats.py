@@ -45,7 +45,7 @@ def test_version_1_references_and_transforms(load):
 
 def test_a_newer_reference_asks_for_an_upgrade(steps):
     ref = steps["frame"][0].clone()
-    body = bytes([2, *ref.record[5:].tolist()])
+    body = bytes([3, *ref.record[5:].tolist()])
     ref.record = torch.tensor([*struct.pack("<I", zlib.crc32(body)), *body], dtype=torch.uint8)
     with pytest.raises(lazyclip.UsageError, match="Upgrade lazyclip"):
         ref.decode()

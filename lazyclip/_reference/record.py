@@ -4,6 +4,8 @@ The record is a stored format. Version 1, little-endian:
 
     crc32 of the rest | version | kind | flags | dtype | device type | device index |
     stream | fingerprint | digest | length of extra | length of path | extra | path | zeros
+
+Version 2, for recordings, keeps its last 32 bytes for `seal`. The crc32 takes them as zeros.
 """
 
 from __future__ import annotations
@@ -14,14 +16,17 @@ import struct
 import zlib
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from lazyclip._io import paths
-from lazyclip._sources.address import Address
+from lazyclip._sources.address import RECORDING, Address
 from lazyclip.errors import UsageError
 
 RECORD_BYTES = 264
-VERSION = 1
+ADDRESS_BYTES = RECORD_BYTES - 32  # Of a sealed record.
+PLAIN, SEALED = 1, 2
+VERSION_AT, KIND_AT = 4, 5
 
 _HEAD = struct.Struct("<BBBBBbh8s8sBB")
 _ROOM = RECORD_BYTES - 4 - _HEAD.size
@@ -33,6 +38,12 @@ _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
 )
 _DEVICES = (None, "cpu", "cuda", "mps", "xpu", "meta")
+
+ALTERED = (
+    "A reference's bytes were altered, by arithmetic or a lossy cast on the tensordict that holds "
+    "it, or by a write to its row that was cut short. Decode first, or exclude the reference from "
+    "that operation; or write that row again."
+)
 
 
 class Defaults(NamedTuple):
@@ -60,9 +71,11 @@ def pack(address: Address, defaults: Defaults) -> bytes:
             f"{address.path}: a reference can't hold dtype={defaults.dtype!r} with "
             f"device={device}. Pass them to decode() or to the transform."
         )
-    path, flags = _fit(os.fsencode(address.path), _ROOM - len(address.extra))
+    sealed = address.kind == RECORDING
+    room = _ROOM - sealed * (RECORD_BYTES - ADDRESS_BYTES)
+    path, flags = _fit(os.fsencode(address.path), room - len(address.extra))
     head = _HEAD.pack(
-        VERSION,
+        SEALED if sealed else PLAIN,
         address.kind,
         flags | (_AUTO_DECODE if defaults.auto_decode else 0),
         _DTYPES.index(defaults.dtype),
@@ -78,6 +91,18 @@ def pack(address: Address, defaults: Defaults) -> bytes:
     return struct.pack("<I", zlib.crc32(body)) + body
 
 
+def without_numbers(records: np.ndarray) -> np.ndarray:
+    """`records`, or a copy, as `pack` made them: equal for all frames of one address."""
+    # Every batch comes by here, and a search of bytes is quicker than any NumPy call.
+    versions = records[:, VERSION_AT].tobytes() if records.shape[1] == RECORD_BYTES else b""
+    if SEALED not in versions:
+        return records
+    sealed = records[:, VERSION_AT] == SEALED if PLAIN in versions else slice(None)
+    records = records.copy()
+    records[sealed, ADDRESS_BYTES:] = 0
+    return records
+
+
 def wants_auto_decode(record: torch.Tensor) -> bool:
     """Read the one flag from a record, without validating it."""
     return bool(int(record[6]) & _AUTO_DECODE)
@@ -91,14 +116,11 @@ def unpack(record: bytes) -> tuple[Address, Defaults]:
             "the storage that was never written. Leave such rows out before decoding."
         )
     if len(record) != RECORD_BYTES or record[:4] != struct.pack("<I", zlib.crc32(record[4:])):
-        raise UsageError(
-            "A reference's bytes were altered, by arithmetic or a lossy cast on the tensordict "
-            "that holds it. Decode first, or exclude the reference from that operation."
-        )
+        raise UsageError(ALTERED)
     version, kind, flags, dtype, device, ordinal, stream, fingerprint, digest, extras, length = (
         _HEAD.unpack_from(record, 4)
     )
-    if version != VERSION or dtype >= len(_DTYPES) or device >= len(_DEVICES):
+    if version not in (PLAIN, SEALED) or dtype >= len(_DTYPES) or device >= len(_DEVICES):
         raise UsageError(
             f"A reference (format {version}) was written by a newer lazyclip. Upgrade lazyclip."
         )

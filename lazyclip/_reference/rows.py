@@ -12,8 +12,10 @@ import torch
 from lazyclip._decode.reader import Request
 from lazyclip._index.index import Ints
 from lazyclip._reference import record as records
+from lazyclip._reference import seal
 from lazyclip._reference.record import Defaults
-from lazyclip._sources.address import Address
+from lazyclip._reference.seal import GUARD
+from lazyclip._sources.address import RECORDING, Address
 from lazyclip._sources.frame_source import FrameSource
 from lazyclip._sources.kinds import open_all
 from lazyclip.errors import UsageError
@@ -25,9 +27,6 @@ FIELDS = ("record", "frame_index", "episode", "guard")
 # As an episode's stop: wherever the frame source says it stops.
 OPEN_END = -1
 
-# `guard` holds this, to show what casts the integers beside it have been through.
-# float64 keeps it, float32 drops its last bit, and anything narrower destroys it.
-GUARD = 2**40 + 2**17 + 1
 _EXACT_IN_FLOAT32 = 2**24
 
 
@@ -44,8 +43,13 @@ def build(
     table = np.frombuffer(packed, np.uint8).reshape(-1, records.RECORD_BYTES)
     episode = np.empty((*frames.shape, 2), np.int64)
     episode[..., 0], episode[..., 1] = starts, stops
-    guard = np.full(frames.shape, GUARD, np.int64)
-    arrays = table.take(which, axis=0), np.array(frames, np.int64), episode, guard
+    record, guard = table.take(which, axis=0), np.full(frames.shape, GUARD, np.int64)
+    if addresses and addresses[0].kind == RECORDING:  # Only a recorder builds these, and no others.
+        flat = record.reshape(-1, records.RECORD_BYTES)
+        own = seal.numbers(flat)
+        own[:, 0], own[:, 1:] = frames.reshape(-1), episode.reshape(-1, 2)
+        guard = seal.close(flat).reshape(frames.shape)
+    arrays = record, np.array(frames, np.int64), episode, guard
     return {name: torch.from_numpy(array) for name, array in zip(FIELDS, arrays, strict=True)}
 
 
@@ -60,10 +64,17 @@ def numbered(values: Sequence[H]) -> tuple[list[H], Ints]:
     return list(places), np.fromiter(map(places.__getitem__, values), np.int64, len(values))
 
 
+def _flat(record: torch.Tensor) -> np.ndarray:
+    record = record if record.dtype == torch.uint8 else record.to(torch.uint8)
+    return np.ascontiguousarray(record.numpy(force=True)).reshape(-1, record.shape[-1])
+
+
 def distinct(record: torch.Tensor) -> tuple[list[Address], Ints, Defaults]:
     """The addresses in order of first use, each row's place among them, and the defaults."""
-    record = record if record.dtype == torch.uint8 else record.to(torch.uint8)
-    rows = np.ascontiguousarray(record.numpy(force=True)).reshape(-1, record.shape[-1])
+    return _distinct(records.without_numbers(_flat(record)))
+
+
+def _distinct(rows: np.ndarray) -> tuple[list[Address], Ints, Defaults]:
     if not len(rows):
         return [], np.empty(0, np.int64), Defaults()
     words = rows.view(np.uint64) if rows.shape[1] % 8 == 0 else rows
@@ -96,13 +107,18 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, ref: Any) -> Rows:
         record, *numbers = map(ref.get, FIELDS)
-        addresses, which, defaults = distinct(record)
+        plain = records.without_numbers(flat := _flat(record))
+        addresses, which, defaults = _distinct(plain)
         frames, episodes, guards = (_numpy(tensor).reshape(-1) for tensor in numbers)
         bounds = episodes.reshape(-1, 2)
-        cast = guards != GUARD
+        cast = guards != (GUARD if plain is flat else seal.expected_guards(flat))
+        if cast.any():
+            guards = np.where(np.abs(guards) < 2**53, guards, 0).astype(np.int64)
+            frames, bounds, torn = _untorn(flat, frames, bounds, guards)
+            cast &= ~torn
         if cast.any():
             largest = max(np.abs(frames[cast]).max(), np.abs(bounds[cast]).max())
-            if (guards[cast] != GUARD - 1).any() or largest >= _EXACT_IN_FLOAT32:
+            if (guards[cast] & ~seal.TAG != GUARD - 1).any() or largest >= _EXACT_IN_FLOAT32:
                 raise UsageError(
                     f"References to {addresses[which[cast][0]].path} went through a cast, such as "
                     "td.half(), that can round their frame numbers. Decode before casting, or "
@@ -159,6 +175,22 @@ class Rows(NamedTuple):
         which, starts, stops = np.array([self.which, self.starts, self.stops]).repeat(shape[-1], 1)
         windows = Rows(shape, rows.addresses, which, frames.ravel(), starts, stops, rows.defaults)
         return windows, is_pad.reshape(shape)
+
+
+def _untorn(
+    record: np.ndarray, frames: np.ndarray, bounds: np.ndarray, guards: Ints
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The frames and episodes, with a torn row's taken from its record; and which rows are torn."""
+    sealed = seal.is_sealed(record)
+    # Zero is a guard that was not written yet. Other strange values come from casts.
+    uncast = (guards & ~seal.TAG | 1 == GUARD) | (guards == 0) & sealed
+    torn = uncast & seal.is_torn(record, guards)
+    if not torn.any():
+        return frames, bounds, torn
+    if (torn & ~sealed).any():
+        raise UsageError(records.ALTERED)
+    own = seal.numbers(record)
+    return np.where(torn, own[:, 0], frames), np.where(torn[:, None], own[:, 1:], bounds), torn
 
 
 def group_rows(which: Ints, among: Ints | None = None) -> Iterator[tuple[int, Ints]]:

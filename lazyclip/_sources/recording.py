@@ -152,4 +152,7 @@ class Recording(FrameSource):
             elif fresh:
                 return number * full + len(segment.index)
             else:
-                segment, fresh = self._segment(number, full), True
+                try:
+                    segment, fresh = self._segment(number, full), True
+                except VideoNotFoundError:  # Pruned since it was read, so no row's window has it.
+                    fresh = True

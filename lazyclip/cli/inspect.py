@@ -1,4 +1,7 @@
-"""List each video's codec, size, length and keyframes, and say where sampling will be slow."""
+"""List each video's codec, size, length and keyframes, and say where sampling will be slow.
+
+For a recorder's folder, also show its size, and who holds how much of it and why.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,15 @@ from typing import Any
 
 import numpy as np
 
+from lazyclip._codec import delta
 from lazyclip._index.index import DISPOSABLE, KEY, Index
+from lazyclip._io.paths import absolute
 from lazyclip._sources.frame_source import Video
+from lazyclip._sources.track import VIDEO
 from lazyclip.cli import targets
+from lazyclip.cli.recordings import Report, folders_of
 from lazyclip.cli.units import size_text
+from lazyclip.errors import VideoNotFoundError
 
 # Past this many pixels decoded for one random frame, about 10 ms of a core, advise re-encoding.
 _SLOW_PIXELS = 5_000_000
@@ -43,6 +51,8 @@ def _facts(video: Video) -> dict[str, Any]:
         advice.append("keyframes are far apart, so random frames are slow: run `lazyclip optimize`")
     if pixels >= 720 * 1280:
         advice.append("frames are large: if you train smaller, run `lazyclip optimize --size HxW`")
+    if index.codec.name == delta.NAME:
+        advice = []  # It can't be re-encoded.
     if not index.contiguous:
         advice.append("each read needs a demuxer: remux with `ffmpeg -i IN -c copy OUT.mp4`")
     return {
@@ -92,15 +102,44 @@ def _print_table(found: list[dict[str, Any]]) -> None:
         print(f"In {first}{f' and {count - 1:,} more' if count > 1 else ''}, {advice}.")
 
 
+def _add_holders(found: dict[str, dict[str, Any]], reports: list[Report]) -> None:
+    held = {
+        listed.path + VIDEO: {
+            one.name: one.why for one in report.holders if segment in one.segments
+        }
+        for report in reports
+        for segment, listed in report.ledger.listed.items()
+    }
+    for path, facts in found.items():
+        if (holders := held.get(os.path.realpath(path))) is not None:
+            facts["held_by"] = holders
+
+
 def run(arguments: argparse.Namespace) -> int:
     paths = targets.expand(arguments.sources).videos
+    folders = folders_of(paths)
     videos, errors = targets.open_all(paths)
-    found = {path: _facts(video) for path, video in videos.items()}
+    found = {}
+    for path, video in videos.items():
+        try:
+            found[path] = _facts(video)
+        except VideoNotFoundError as error:
+            errors[path] = str(error)
+    named = set(map(absolute, arguments.sources))
+    for path in errors.keys() - named:
+        if os.path.realpath(os.path.dirname(path)) in folders and not os.path.lexists(path):
+            del errors[path]  # A running job pruned it just now.
+            paths.remove(path)
     if arguments.json:
+        _add_holders(found, list(map(Report, folders)))
         listed = [found.get(path) or {"path": path, "error": errors[path]} for path in paths]
         print(json.dumps(listed, indent=1))
-    elif found or not errors:
-        _print_table(list(found.values()))
-    for error in errors.values():
-        print(f"lazyclip: error: {error}", file=sys.stderr)
+    else:
+        if found or not errors:
+            _print_table(list(found.values()))
+        for folder in folders_of(path for path in paths if path not in named):
+            print()
+            Report(folder).show()
+    for message in errors.values():
+        print(f"lazyclip: error: {message}", file=sys.stderr)
     return 1 if errors else 0

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
+from torchrl.data import ReplayBuffer
+
+from lazyclip.transforms import torchrl_private
 
 
 class Write:
@@ -27,32 +28,27 @@ def current_write() -> Write | None:
 
 
 def watch_writes() -> None:
-    """Wrap the methods that transform rows and store them. No argument or result changes."""
-    for owner in ReplayBuffer, TensorDictReplayBuffer:
-        for name in "add", "extend", "__setitem__":
-            if name in vars(owner) and not hasattr(vars(owner)[name], "write_watched_by_lazyclip"):
-                setattr(owner, name, _watched(vars(owner)[name], name == "__setitem__"))
+    """No argument or result of the wrapped methods changes."""
+    torchrl_private.watch_writes(added=_added, assigned=_assigned)
 
 
-def _watched(method: Callable[..., Any], assigns: bool) -> Callable[..., Any]:
-    # Ray pickles this closure by value, so it must reach the variable only through a name.
-    @functools.wraps(method)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        return _call(method, assigns, args, kwargs)
+def _added(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _call(Write(args[0]), method, args, kwargs)
 
-    vars(watched)["write_watched_by_lazyclip"] = True
-    return watched
+
+def _assigned(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _call(Write(*args), method, args, kwargs)
 
 
 @torch.compiler.disable(recursive=False)
-def _call(method: Callable[..., Any], assigns: bool, args: Any, kwargs: Any) -> Any:
-    write = Write(*args) if assigns else Write(args[0])
-    token = _write.set(write)
+def _call(write: Write, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    outer = _write.get()
     try:
+        _write.set(write)
         return method(*args, **kwargs)
     except BaseException:
         for undo in write.if_it_fails:
             undo()
         raise
     finally:
-        _write.reset(token)
+        _write.set(outer)

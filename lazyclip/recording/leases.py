@@ -1,187 +1,207 @@
-"""What keeps a segment from being pruned, as small JSON files in the folder's `holds/`.
+"""What a storage needs, as stated by each process that serves it, in each folder that it names.
 
-    <id>.lease + <id>.lock   What a live recorder needs. Void once nothing holds the lock.
-    <run>-<time>.checkpoint  What a checkpoint needs. It stands until it is released.
-    <run>.lent               Another buffer took rows from this run, so no one inherits it.
-
-A run is one buffer's recording: the workers that write to the buffer share it.
+A run is the recording of one storage. Its segments are its own until it ends, so a lease lists
+only the others that its rows name, and those of rows on their way in.
 """
 
 from __future__ import annotations
 
 import contextlib
-import glob
-import json
+import functools
 import os
 import secrets
 import sys
 import threading
-import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources import folder_lock
-from lazyclip._sources.track import FAMILY_DIGITS, VERSION, WRITER_DIGITS, Segment
-from lazyclip.errors import DamagedVideoError
+from lazyclip._sources.track import WRITER_DIGITS, Segment
+from lazyclip.recording import holds
+from lazyclip.recording.holds import Needs
+from lazyclip.recording.places import Place
 
 if sys.platform != "win32":
     import fcntl
 
-
-def new_run(relative: str = "") -> str:
-    family = relative[:FAMILY_DIGITS]
-    return family + secrets.token_hex(8)[len(family) :]
-
-
-def _folder(folder: str) -> str:
-    return os.path.join(folder, folder_lock.LEASES)
-
-
-def _files(folder: str, suffix: str) -> list[str]:
-    return glob.glob(os.path.join(glob.escape(_folder(folder)), f"[0-9a-f]*{suffix}"))
-
-
-def _store(path: str, **fields: Any) -> None:
-    draft = f"{path}.{secrets.token_hex(4)}.draft"
-    try:
-        with open(draft, "w") as file:
-            json.dump({"version": VERSION, **fields}, file)
-        os.replace(draft, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        raise
-
-
-def _load(path: str) -> dict[str, Any] | None:
-    try:
-        with open(path) as file:
-            fields = json.load(file)
-        version = fields["version"]
-    except FileNotFoundError:
-        return None
-    except (ValueError, KeyError, TypeError):
-        raise DamagedVideoError(
-            f"{path} is damaged, so there is no telling which segments it keeps, and none were "
-            "pruned. Restore it, or delete it if its checkpoint is no longer needed."
-        ) from None
-    refuse_newer(path, version, VERSION)
-    return fields
-
-
-def _segments(fields: dict[str, Any]) -> frozenset[Segment]:
-    return frozenset(Segment(*pair) for pair in fields["segments"])
+LEASE, LOCK = ".lease", ".lock"
 
 
 class Lease(NamedTuple):
     run: str
     in_buffer: bool  # False for a recorder that only sends its references on.
     tracks: dict[str, int]  # The first segment held of each track. All later ones are held too.
-    segments: frozenset[Segment]
+    segments: frozenset[Segment] = frozenset()
+    home: str | None = None  # The folder that the run records in.
+    place: Place | None = None  # Of a memmap storage, which outlasts its processes.
+    saving: bool = False  # A save is reading rows that other processes may be writing.
+    prunes: bool = False
+    # If it prunes: the runs that it resumed, those that sent it rows, and the folders it prunes.
+    adopted: frozenset[str] = frozenset()
+    senders: frozenset[str] = frozenset()
+    folders: frozenset[str] = frozenset()
 
     def covers(self, segment: Segment) -> bool:
         first = self.tracks.get(segment.track)
-        return segment in self.segments or (first is not None and segment.number >= first)
+        return (
+            self.saving or segment in self.segments or (first is not None and segment[1] >= first)
+        )
 
 
-def _release(stem: str, descriptor: int, pid: int) -> None:
-    os.close(descriptor)
-    if pid == os.getpid():
-        _alive(stem)
+def _build(fields: dict[str, Any]) -> Lease:
+    del fields["version"]
+    sets = {name: frozenset(fields.get(name, ())) for name in ("adopted", "senders", "folders")}
+    segments, place = holds.as_segments(fields["segments"]), Place.parse(fields.get("place"))
+    fields.update(sets, segments=segments, place=place)
+    return Lease(**fields)
 
 
-def _alive(stem: str) -> bool:
-    """Whether a lease is in force. Removes it if not."""
+@functools.lru_cache(maxsize=256)
+def parse(file: str, text: bytes) -> Lease:
+    return holds.fields_of(file, text, _build)
+
+
+def is_locked(folder: str, holder: str) -> bool:
+    """Whether the lease's process is alive."""
     try:
-        with open(stem + ".lock") as file:
+        with open(holds.path(folder, holder + LOCK)) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_UN)
     except FileNotFoundError:
-        pass
+        return False
     except OSError:
         return True  # Also where the file system has no locks to ask.
-    for suffix in (".lease", ".lock"):
-        with contextlib.suppress(OSError):
-            os.unlink(stem + suffix)
     return False
 
 
+def remove(folder: str, holder: str) -> None:
+    holds.remove(folder, holder + LEASE)
+    holds.remove(folder, holder + LOCK)
+
+
+class _Lock:
+    """Held for as long as its file is open, here or in a process forked from here."""
+
+    def __init__(self, folder: str, holder: str) -> None:
+        self.folder, self.holder, self.pid = folder, holder, os.getpid()
+        self.file: Any = None
+        self.outlasts = False  # The lease still says something once its process has ended.
+
+    def take(self) -> None:
+        name = holds.path(self.folder, self.holder + LOCK)
+        if self.file is None or not os.path.exists(name):
+            os.makedirs(os.path.dirname(name), exist_ok=True)
+            folder_lock.enter(self.folder, create=True)
+            file = open(name, "ab", buffering=0)  # noqa: SIM115
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+            self.file = file
+
+    def release(self) -> None:
+        file, self.file = self.file, None
+        if file is not None:
+            file.close()
+            mine = self.pid == os.getpid() and not self.outlasts
+            if mine and not is_locked(self.folder, self.holder):
+                remove(self.folder, self.holder)
+
+
 class LeaseHolder:
-    """A lease that lasts as long as this object, here or in a process forked from here."""
+    """One lease, which is live for as long as this object."""
 
-    def __init__(self, folder: str, run: str, in_buffer: bool = False) -> None:
-        self.folder, self.run = folder, run
+    def __init__(self, folder: str, lease: Lease) -> None:
+        self.folder, self.run, self.lease = folder, lease.run, lease
         self.id = secrets.token_hex(WRITER_DIGITS // 2)
-        self.lease = Lease(run, in_buffer, {}, frozenset())
         self._published: Lease | None = None
-        self._lock = threading.Lock()
-        self.release: Any = None
-
-    def announce(self, **changes: Any) -> None:
-        # A folder that can't be written to can still be sampled, and no one here can prune it.
-        with contextlib.suppress(OSError):
-            self.update(**changes)
+        self._turn, self._lock = threading.Lock(), _Lock(folder, self.id)
+        self.release = weakref.finalize(self, self._lock.release)
 
     def update(self, **changes: Any) -> None:
-        with self._lock:
+        with self._turn:
             self.lease = lease = self.lease._replace(**changes)
             if lease == self._published:
                 return
-            stem = os.path.join(_folder(self.folder), self.id)
-            if self.release is None:
-                os.makedirs(_folder(self.folder), exist_ok=True)
-                folder_lock.enter(self.folder, create=True)
-                descriptor = os.open(stem + ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-                self.release = weakref.finalize(self, _release, stem, descriptor, os.getpid())
-                with contextlib.suppress(OSError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-            _store(stem + ".lease", **lease._replace(segments=sorted(lease.segments))._asdict())  # type: ignore[arg-type]
+            self._published = None
+            self._lock.take()
+            self._lock.outlasts = lease.in_buffer and bool(
+                lease.prunes or lease.place or lease.segments
+            )
+            holds.store(self.folder, self.id + LEASE, lease._asdict())
             self._published = lease
 
-
-def in_force(folder: str) -> dict[str, Lease]:
-    """The leases in force, by the id of their holder."""
-    found = {}
-    for path in _files(folder, ".lease"):
-        stem = path.removesuffix(".lease")
-        if _alive(stem) and (fields := _load(path)):
-            lease = Lease(fields["run"], fields["in_buffer"], fields["tracks"], _segments(fields))
-            found[os.path.basename(stem)] = lease
-    return found
+    def announce(self, **changes: Any) -> bool:
+        """Like `update`, but a folder that can't be written to can still be sampled."""
+        try:
+            self.update(**changes)
+        except OSError:
+            return False
+        return True
 
 
-def _checkpoints(folder: str, runs: Iterable[str]) -> list[str]:
-    """Those of `runs`, oldest first."""
-    names = tuple(f"{run}-" for run in runs)
-    mine = [p for p in _files(folder, ".checkpoint") if os.path.basename(p).startswith(names)]
-    return sorted(mine, key=lambda path: path.rpartition("-")[2])
+class Statement:
+    """The leases of one process for one storage. They never say less than its rows need."""
 
+    def __init__(self, home: str, run: str, in_buffer: bool) -> None:
+        self.home = LeaseHolder(home, Lease(run, in_buffer, {}, home=home))
+        self.holders = {home: self.home}
+        self._turn = threading.Lock()
+        self._arriving: dict[threading.Thread, Needs] = {}
+        self._unseen: Needs = {}  # What the scan under way may miss.
 
-def add_checkpoint(folder: str, run: str, segments: frozenset[Segment]) -> None:
-    latest = _checkpoints(folder, [run])[-1:]
-    if not segments or any((f := _load(p)) and _segments(f) == segments for p in latest):
-        return
-    os.makedirs(_folder(folder), exist_ok=True)
-    path = os.path.join(_folder(folder), f"{run}-{time.time_ns():020}.checkpoint")
-    _store(path, segments=sorted(segments))
+    def needs(self) -> Needs:
+        listed = self.holders.items()
+        return {folder: holder.lease.segments for folder, holder in listed if holder.lease.segments}
 
+    def _publish(self, needs: Needs, folders: Collection[str], /, **changes: Any) -> bool:
+        home = self.home.folder
+        stated = self.home.announce(segments=needs.get(home, frozenset()), **changes)
+        shared = self.home.lease._replace(tracks={})._asdict()
+        holders = {home: self.home}
+        for folder in filter(os.path.isdir, {*needs, *folders} - {home}):
+            holder = holders[folder] = self.holders.get(folder) or LeaseHolder(
+                folder, self.home.lease
+            )
+            done = holder.announce(**shared | {"segments": needs.get(folder, frozenset())})
+            stated &= done or not holds.writable(folder)
+        left, self.holders = self.holders, holders
+        for folder in left.keys() - holders.keys():
+            left[folder].release()
+            remove(folder, left[folder].id)
+        return stated
 
-def release_checkpoints(folder: str, runs: Iterable[str], keep: int) -> None:
-    mine = _checkpoints(folder, runs)
-    for path in mine[: max(len(mine) - keep, 0)]:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+    def announce(self, **changes: Any) -> None:
+        with self._turn:
+            self._publish(self.needs(), self.holders, **changes)
 
+    def add(self, needs: Needs) -> None:
+        """State what the calling thread is about to store."""
+        with self._turn:
+            thread, before = threading.current_thread(), self.needs()
+            self._arriving[thread] = holds.merged(self._arriving.get(thread, {}), needs)
+            self._unseen = holds.merged(self._unseen, needs)
+            self._publish(holds.merged(before, needs), self.holders)
+        for folder, segments in needs.items():
+            if not segments <= before.get(folder, frozenset()):
+                holds.await_deleters(folder)
 
-def checkpointed(folder: str) -> set[Segment]:
-    loaded = map(_load, _files(folder, ".checkpoint"))
-    return set().union(*(_segments(fields) for fields in loaded if fields))
+    def stored(self) -> None:
+        """Note that the calling thread has no rows on their way to the storage."""
+        self._arriving.pop(threading.current_thread(), None)
 
+    def scan_begins(self) -> None:
+        with self._turn:
+            for thread in list(self._arriving):
+                if not thread.is_alive():
+                    del self._arriving[thread]
+            self._unseen = holds.merged(*self._arriving.copy().values())
 
-def mark_lent(folder: str, run: str) -> None:
-    _store(os.path.join(_folder(folder), f"{run}.lent"))
+    def replace(self, needs: Needs, **changes: Any) -> bool:
+        """State what the scan found, and say whether that could be written."""
+        with self._turn:
+            folders = changes.get("folders", ())
+            return self._publish(holds.merged(needs, self._unseen), folders, **changes)
 
-
-def lent(folder: str) -> set[str]:
-    return {os.path.basename(path).removesuffix(".lent") for path in _files(folder, ".lent")}
+    def release(self) -> None:
+        for holder in self.holders.values():
+            holder.release()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+import os
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Self
 
@@ -10,16 +10,21 @@ import torch
 from tensordict import TensorDictBase, lazy_stack
 from torchrl.data import ReplayBuffer
 
+from lazyclip._io import paths
+from lazyclip._reference.mend import resealed
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources.track import VERSION
 from lazyclip.errors import UsageError
-from lazyclip.recording import leases
+from lazyclip.recording import buffer_hooks, holds
+from lazyclip.recording.buffer_usage import references_in
+from lazyclip.recording.pruning import Policy
 from lazyclip.recording.session import Session
 from lazyclip.recording.writer import Options
 from lazyclip.ref import holds_references
 from lazyclip.transforms import torchrl_private
 from lazyclip.transforms.base import DecodingTransform
+from lazyclip.transforms.entries import put
 
 
 class SessionTransform(DecodingTransform):
@@ -33,7 +38,8 @@ class SessionTransform(DecodingTransform):
         raise NotImplementedError
 
     def _begin_session(self) -> None:
-        self._session = Session(self._settings, leases.new_run(), self._decodes)
+        buffer_hooks.install()
+        self._session = Session(self._settings, holds.new_run())
 
     def prune_with(
         self,
@@ -49,7 +55,7 @@ class SessionTransform(DecodingTransform):
         Args:
             buffer: A buffer that has this transform.
             keep_checkpoints: How many of the latest checkpoints to keep frames for. By default,
-                all. Each `dumps`, `state_dict` or pickle counts as one.
+                all. Each `dumps`, `state_dict` or pickle counts as one, once the next begins.
             grace_seconds: How long a segment outlasts its last row, for batches that other
                 processes have drawn. By default 30, or 0 if no other process uses the folder.
         """
@@ -62,15 +68,25 @@ class SessionTransform(DecodingTransform):
             whole_number("keep_checkpoints", keep_checkpoints, 0)
         if grace_seconds is not None and not grace_seconds >= 0:
             raise UsageError(f"grace_seconds must be 0 or more, got {grace_seconds!r}.")
-        pruner = self._session.pruner
-        pruner.keep_checkpoints, pruner.grace_seconds = keep_checkpoints, grace_seconds
-        pruner.buffers.add(buffer)
+        buffer_hooks.install()  # The buffer's class may be newer than the recorder.
+        self._session.prune_with(buffer, Policy(keep_checkpoints, grace_seconds, self._decodes))
 
     def prune(self) -> int:
         """Prune now, without waiting for more rows, and return the bytes freed."""
-        if not self._session.pruner.buffers:
-            raise UsageError("Only the buffer knows what is needed. Call prune_with(buffer) first.")
-        return self._session.pruner.prune()
+        return self._session.prune()
+
+    def keep_checkpoint(self, path: paths.PathLike) -> None:
+        """Tie the checkpoint that was last saved or loaded to `path`, its file or folder.
+
+        Its frames are then kept until `path` is deleted or replaced, whatever `keep_checkpoints`
+        is. Call this once the save is complete and has its final name.
+        """
+        name = paths.absolute(path)
+        if paths.is_url(name) or not os.path.exists(name):
+            raise UsageError(
+                f"{name} is not a local file or folder. Call keep_checkpoint(path) after saving."
+            )
+        self._session.tie(os.path.realpath(name))
 
     @torch.compiler.disable
     def _inv_call(self, tensordict: Any) -> Any:
@@ -81,19 +97,22 @@ class SessionTransform(DecodingTransform):
                 f"RecordVideoTransform records tensordicts, got {type(tensordict).__name__}. "
                 "Convert the data first, as with to_tensordict()."
             )
-        found = [tensordict.get(key, None) for key in self.in_keys]
-        arriving = [value for value in found if holds_references(value)]
-        with self._session.receiving(arriving) if arriving else nullcontext():
-            self._session.tick()
-            return self._record(tensordict)
+        owner = self._session.tick()
+        if references := list(references_in(tensordict)):
+            for key in self.in_keys:
+                value = tensordict.get(key, None)
+                if holds_references(value) and (sealed := resealed(value)) is not value:
+                    tensordict = put(tensordict.clone(recurse=False), {key: sealed})
+            owner.receive(references)
+        return self._record(tensordict)
 
     def set_container(self, container: Any) -> None:
         super().set_container(container)
         if hasattr(container, "transforms"):
-            self._session.joined(container)
+            self._session.containers.add(container)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"version": VERSION, **self._session.checkpoint()}
+        return self._session.checkpoint()
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         refuse_newer("The checkpoint", state["version"], VERSION)
@@ -106,24 +125,26 @@ class SessionTransform(DecodingTransform):
 
     def clone(self) -> Self:
         twin = super().clone()
-        run = leases.new_run(self._session.holder.run)
-        twin._session = Session(self._settings, run, self._decodes)
+        twin._session = Session(self._settings, holds.new_run(self._session.run))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         # A process being started shares the buffer. Any other pickle is a buffer apart.
-        saved = None if get_spawning_popen() else self.get_extra_state()
-        return super().__getstate__() | {"_session": (self._session.run, saved)}
+        token = None if get_spawning_popen() else buffer_hooks.pickle_token()
+        saved = None if token is None else self._session.checkpoint(token)
+        session = {"_session": (self._session.run, saved), buffer_hooks.PICKLE_TOKEN: token}
+        return super().__getstate__() | session
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(dict(state))  # TorchRL takes entries out of it.
+        super().__setstate__(dict(state))  # TorchRL changes it.
+        self.__dict__.pop(buffer_hooks.PICKLE_TOKEN, None)
 
     def _resume_session(self, state: dict[str, Any]) -> None:
         """The last step of unpickling."""
         run, saved = state["_session"]
-        run = run if saved is None else leases.new_run(run)
-        self._session = Session(self._settings, run, self._decodes)
+        buffer_hooks.install()
+        self._session = Session(self._settings, run if saved is None else holds.new_run(run))
         if saved is not None:
             self.set_extra_state(saved)
         if (container := torchrl_private.pickled_container(state)) is not None:
-            self._session.joined(container)
+            self._session.containers.add(container)

@@ -1,178 +1,189 @@
-"""Deletes the segments that nothing needs any more.
+"""Deletes the segments that no owner needs.
 
-The order of a survey matters. A segment is condemned only if it was listed, then in no lease, then
-in no row, then in no checkpoint. Rows are covered by their writer's lease until they are stored,
-and a checkpoint pins its rows before they can be counted as gone, so nothing slips between.
+The order of a survey matters. A segment goes only if it was listed, then in no lease, then in no
+row, and then, with the folder locked, in no lease or checkpoint. A writer's lease covers its rows
+until they are stored, and a checkpoint is noted before its rows can change, so nothing slips by.
 """
 
 from __future__ import annotations
 
-import os
-import threading
 import time
-import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from lazyclip._sources import folder_lock, segment_index
-from lazyclip._sources.track import INDEX, VIDEO, WRITER_DIGITS, Segment, list_segments
-from lazyclip.errors import UsageError, VideoAccessError
-from lazyclip.recording import buffer_usage, leases
-from lazyclip.recording.writer import Writer
+from lazyclip._sources import folder_lock
+from lazyclip._sources.track import FAMILY_DIGITS, Segment
+from lazyclip.recording import holds, leases
+from lazyclip.recording.buffer_usage import Usage
+from lazyclip.recording.checkpoints import Checkpoints
+from lazyclip.recording.holds import Needs
+from lazyclip.recording.leases import Lease, Statement
+from lazyclip.recording.ledger import Ledger
 from lazyclip.transforms.torchrl_private import Read, reads_under_way
 
 DEFAULT_GRACE_SECONDS = 30.0
 
 
-class _Condemned(NamedTuple):
-    """Segments that wait for the batches that were drawn before the survey."""
+class Policy(NamedTuple):
+    keep_checkpoints: int | None
+    grace_seconds: float | None
+    decodes: bool
 
-    paths: dict[Segment, str]
-    reads: set[Read]
+
+class Scan(NamedTuple):
+    needs: Needs
+    borrowed: Needs  # The part that other runs recorded.
+    in_flight: Lease  # This process's lease from just before the scan.
+    has_rows: bool  # False for a lazy storage that has yet to make its files.
+
+
+class _Condemned(NamedTuple):
+    """A segment waits for the batches that were drawn before the survey that found it unneeded."""
+
+    reads: frozenset[Read]
     since: float
 
 
 class Pruner:
-    """Acts only in the process that made it."""
+    """Of one storage, in one process."""
 
-    def __init__(
-        self, writer: Writer, runs: set[str], containers: weakref.WeakSet[Any], decodes: bool
-    ) -> None:
-        self._writer, self._holder, self._options = writer, writer.holder, writer.options
-        self._runs, self._containers, self._decodes = runs, containers, decodes
-        self.buffers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.keep_checkpoints: int | None = None
-        self.grace_seconds: float | None = None
-        self.unneeded: frozenset[Segment] = frozenset()  # By the rows, at the last survey.
-        # Per track of a copy that sends its rows here: the segment that they have reached.
-        self.delivered: dict[str, int] = {}
-        self._seen: set[Segment] = set()
-        self._waiting: list[_Condemned] = []
-        self._surveyed_at: int | None = None
-        self._lock = threading.Lock()
+    def __init__(self, statement: Statement, checkpoints: Checkpoints) -> None:
+        self._statement, self._checkpoints = statement, checkpoints
+        self._run, self._home = statement.home.run, statement.home.folder
+        self.policy: Policy | None = None
+        self.folders: set[str] = set()  # To look into, beside those that the leases name.
+        self.inherited: set[Segment] = set()  # What a memmap storage named when it was opened.
+        # Per track of a copy of the recorder that sends its rows here, in order: the first and
+        # last segment of the latest rows.
+        self._delivered: dict[str, tuple[int, int]] = {}
+        self._senders: set[str] = set()
+        self._waiting: dict[Segment, _Condemned] = {}
 
-    def needed(self) -> set[Segment]:
-        reach = self._options.reach
-        return set().union(*(buffer_usage.needed_by(one, reach) for one in list(self.buffers)))
+    def received(self, usage: Usage) -> None:
+        reached: dict[str, tuple[int, int]] = {}
+        for (name, number), track in sorted(usage.items()):
+            if track.run != self._run and track.run[:FAMILY_DIGITS] == self._run[:FAMILY_DIGITS]:
+                reached[name] = reached.get(name, (number,))[0], number
+                self._senders.add(track.run)
+        self._delivered.update(reached)
 
-    def rows_replaced(self) -> None:
-        self.unneeded, self._surveyed_at = frozenset(), None
-
-    def sees_forked_rows(self) -> bool:
-        """A forked process writes to a storage of its own, unless that is shared."""
-        buffers = list(self.buffers)
-        return bool(buffers) and all(map(buffer_usage.is_shared, buffers))
-
-    def tick(self) -> None:
-        """Prune if enough has been written since the last time. Cheap otherwise."""
-        buffers = list(self.buffers)
-        if not buffers or not self._lock.acquire(blocking=False):
-            return
-        try:
-            written = sum(buffer.write_count for buffer in buffers)
-            # A survey reads every row, so larger buffers have them less often.
-            period = max(self._options.segment_frames, sum(map(len, buffers)) // 16)
-            if self._surveyed_at is None or abs(written - self._surveyed_at) >= period:
-                self._survey()
-                self._surveyed_at = written
-            if self._waiting:
-                self._sweep()
-        finally:
-            self._lock.release()
-
-    def prune(self) -> int:
-        with self._lock:
-            if not self.buffers:
-                return 0
-            self._survey()
-            return self._sweep()
-
-    def _survey(self) -> None:
-        folder, run = self._options.folder, self._holder.run
-        known = {id(part) for buffer in self.buffers for part in buffer.transform.modules()}
-        if any(id(container) not in known for container in self._containers):
-            raise UsageError(
-                f"The recorder for {folder} is also in a buffer or a Compose that "
-                "prune_with() was not given, whose rows pruning would lose. Call prune_with() on "
-                "each of its buffers, or give each buffer its own recorder."
-            )
-        self._writer.rows_stored()
-        if self.keep_checkpoints is not None:
-            # A run that is still going elsewhere decides on its own checkpoints.
-            going = {lease.run for lease in leases.in_force(folder).values() if lease.in_buffer}
-            leases.release_checkpoints(folder, self._runs - going | {run}, self.keep_checkpoints)
-        while True:
-            listed = list_segments(folder)
-            mine, others = self._holder.lease, leases.in_force(folder)
-            delivered = dict(self.delivered)
-            needed = self.needed()
-            if not self._writer.close_unused({segment.track for segment in needed}):
-                break
-        others.pop(self._holder.id, None)
-        self._seen = (self._seen | needed) & listed.keys()
-        lent, shared = leases.lent(folder), self.sees_forked_rows()
-
-        def owned(segment: Segment, its_run: str) -> bool:
-            """Whether it is this buffer's to delete. Others' rows can't be seen from here."""
-            if its_run == run:
-                return shared or segment.track[:WRITER_DIGITS] not in others
-            running = [lease for lease in others.values() if lease.run == its_run]
-            if any(lease.in_buffer for lease in running):
-                return False
-            if segment.track in delivered:
-                # From a copy of this recorder that sends its rows here, in order.
-                return not running or segment.number < delivered[segment.track]
-            taken_over = its_run in self._runs or segment in self._seen
-            return taken_over and not running and its_run not in lent
-
-        in_use = [mine._replace(segments=frozenset()), *others.values()]
-        spare = {s for s in listed.keys() - needed if not any(lease.covers(s) for lease in in_use)}
-        self.unneeded = frozenset(spare)
-        free = {s for s in spare - leases.checkpointed(folder) if owned(s, listed[s].run)}
-        for condemned in self._waiting:
-            for segment in condemned.paths.keys() - free:
-                del condemned.paths[segment]
-            free -= condemned.paths.keys()
-        if free:
-            paths = {segment: listed[segment].path for segment in free}
-            reads = reads_under_way(on_this_thread=False)
-            self._waiting.append(_Condemned(paths, reads, time.monotonic()))
-        borrowed = frozenset(s for s in needed if s in listed and listed[s].run != run)
-        self._holder.announce(segments=borrowed)
-
-    def _sweep(self) -> int:
-        """Delete what has waited long enough, and return the bytes that this freed."""
-        folder, grace = self._options.folder, self.grace_seconds
+    def _ripe(self) -> Callable[[_Condemned], bool]:
+        assert self.policy
+        grace = self.policy.grace_seconds
         if grace is None:
-            grace = 0.0 if self._decodes and folder_lock.alone(folder) else DEFAULT_GRACE_SECONDS
+            alone = self.policy.decodes and folder_lock.alone(self._home)
+            grace = 0.0 if alone else DEFAULT_GRACE_SECONDS
         under_way, now = reads_under_way(on_this_thread=False), time.monotonic()
-        due = [c for c in self._waiting if not c.reads & under_way and now - c.since >= grace]
-        if not due:
-            return 0
-        self._waiting = [c for c in self._waiting if c not in due]
-        paths = {segment: path for c in due for segment, path in c.paths.items()}
-        # Rows may have come back since the survey, from a checkpoint or from the caller's hands.
-        in_force = leases.in_force(folder) | {self._holder.id: self._holder.lease}
-        kept = self.needed() | leases.checkpointed(folder)
-        return sum(
-            _delete(path)
-            for segment, path in paths.items()
-            if segment not in kept and not any(lease.covers(segment) for lease in in_force.values())
+        return lambda one: now - one.since >= grace and one.reads.isdisjoint(under_way)
+
+    def has_waited(self) -> bool:
+        """Whether the segment that was condemned first may go now."""
+        return bool(self._waiting) and self._ripe()(next(iter(self._waiting.values())))
+
+    def _read(self, folders: Iterable[str], ledgers: dict[str, Ledger]) -> None:
+        """Add the ledgers of `folders`, and of those that they lead to."""
+        line, unread = self._checkpoints.ancestors | {self._run}, set(folders)
+        while unread := unread - ledgers.keys():
+            folder = unread.pop()
+            ledger = ledgers[folder] = Ledger(folder)
+            named = {f for save in ledger.saves.values() if save.run in line for f in save.folders}
+            unread |= ledger.linked() | set(map(holds.located, named - ledgers.keys()))
+
+    def _superseded(self, ledgers: dict[str, Ledger], has_rows: bool) -> dict[str, Lease]:
+        """The leases of ended processes that served this very storage. The scan replaces them."""
+        place = self._statement.home.lease.place
+        found = {h: one for x in ledgers.values() for h, one in x.leases.items() if h not in x.live}
+        going = set().union(*(ledger.running for ledger in ledgers.values()))
+        runs = {self._run}
+        if place and has_rows:
+            here = (one for one in found.values() if one.place and one.run not in going)
+            runs |= {one.run for one in here if one.place and one.place.is_at(place.path)}
+        return {holder: lease for holder, lease in found.items() if lease.run in runs}
+
+    def _free(self, ledger: Ledger, scan: Scan, superseded: dict[str, Lease]) -> set[Segment]:
+        holder = self._statement.holders.get(ledger.folder, self._statement.home)
+        others = [v for k, v in ledger.standing.items() if k != holder.id and k not in superseded]
+        stored = {lease.run for lease in others if lease.in_buffer}
+        going = {lease.run for lease in others}
+        prunable = ledger.prunable_runs | (self._statement.home.lease.adopted - ledger.lent)
+
+        def is_mine(segment: Segment, run: str) -> bool:
+            if run == self._run:
+                return True
+            if run in stored or run in ledger.lent:
+                return False
+            first, last = self._delivered.get(segment.track, (0, -1))
+            if run in going:
+                return segment.number < first
+            return run in prunable or segment.number <= last or segment in self.inherited
+
+        spare = ledger.listed.keys() - scan.needs.get(ledger.folder, frozenset())
+        mine = [segment for segment in spare if is_mine(segment, ledger.listed[segment].run)]
+        return ledger.unstated(mine, [*others, holder.lease, scan.in_flight])
+
+    def survey(self, scan_rows: Callable[[], Scan], *, condemn: bool = True) -> int:
+        """Returns the bytes freed. Without `condemn`, only those that are waiting may go."""
+        assert self.policy
+        asked, ledgers = set(self.folders), dict[str, Ledger]()
+        self._read({*self._statement.holders, *asked}, ledgers)
+        scan = scan_rows()
+        superseded = self._superseded(ledgers, scan.has_rows)
+        self._read(scan.needs, ledgers)
+        ledgers = {f: one for f, one in ledgers.items() if holds.writable(f)}
+        if self.policy.keep_checkpoints is not None:
+            self._checkpoints.release(ledgers.values(), self.policy.keep_checkpoints)
+        stated = self._restate(ledgers, scan, superseded)
+        free = {folder: self._free(one, scan, superseded) for folder, one in ledgers.items()}
+        unneeded = set().union(*free.values())
+        waiting = {segment: one for segment, one in self._waiting.items() if segment in unneeded}
+        if condemn:
+            now = _Condemned(frozenset(reads_under_way(on_this_thread=False)), time.monotonic())
+            waiting |= dict.fromkeys(unneeded - waiting.keys(), now)
+        ripe = self._ripe() if waiting else bool
+        due = {segment for segment, one in waiting.items() if ripe(one)}
+        self._waiting = {segment: one for segment, one in waiting.items() if segment not in due}
+        freed = 0
+        for folder, ledger in ledgers.items():
+            if doomed := free[folder] & due:
+                freed += self._delete(ledger, doomed, scan, superseded)
+            if stated:
+                for holder in superseded.keys() & ledger.leases.keys():
+                    leases.remove(folder, holder)
+                ledger.tidy()
+        if stated:
+            self.folders -= asked
+        return freed
+
+    def _restate(
+        self, ledgers: dict[str, Ledger], scan: Scan, superseded: dict[str, Lease]
+    ) -> bool:
+        """State what is needed, and what is left to prune if this process is killed."""
+        runs = {listed.run for ledger in ledgers.values() for listed in ledger.listed.values()}
+        runs |= {save.run for ledger in ledgers.values() for save in ledger.saves.values()}
+        adopted, senders = set(self._checkpoints.ancestors), set(self._senders)
+        for lease in (self._statement.home.lease, *superseded.values()):
+            adopted |= lease.adopted | {lease.run}
+            senders |= lease.senders
+        line = adopted | senders
+
+        def matters(ledger: Ledger) -> bool:
+            runs = {listed.run for listed in ledger.listed.values()}
+            left = runs & (line | ledger.prunable_runs - ledger.running)
+            return bool(left) or any(save.run in line for save in ledger.saves.values())
+
+        return self._statement.replace(
+            scan.borrowed,
+            prunes=True,
+            adopted=frozenset(adopted & runs - {self._run}),
+            senders=frozenset(senders & runs),
+            folders=frozenset(f for f, one in ledgers.items() if f == self._home or matters(one)),
         )
 
+    def _delete(
+        self, ledger: Ledger, doomed: set[Segment], scan: Scan, superseded: dict[str, Lease]
+    ) -> int:
+        def delete() -> int:
+            now = Ledger(ledger.folder, {s: ledger.listed[s] for s in doomed})
+            return ledger.delete(self._free(now, scan, superseded))
 
-def _delete(path: str) -> int:
-    freed = 0
-    if segment_index.is_ours(path):
-        # The index last, so that a crash here leaves something for the next survey to find.
-        for name in (path + VIDEO, path + INDEX):
-            try:
-                size = os.path.getsize(name)
-                os.unlink(name)
-                freed += size
-            except FileNotFoundError:
-                continue
-            except OSError as error:
-                raise VideoAccessError(
-                    f"{name} can't be pruned: {error.strerror}. Check the folder's permissions."
-                ) from error
-    return freed
+        return holds.deleting(ledger.folder, delete)

@@ -1,146 +1,207 @@
-"""One recorder's part in a folder, within one process, and what becomes of it on `fork`."""
+"""One recorder's owners in one process: one for each storage that it serves, and a loose one."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
-import math
-import os
+import threading
+import warnings
 import weakref
-from collections.abc import Iterable, Iterator
-from multiprocessing.util import Finalize
 from typing import Any
 
 from lazyclip._runtime.process import per_process
-from lazyclip._sources.track import FAMILY_DIGITS, Segment, list_segments
-from lazyclip.errors import VideoAccessError
-from lazyclip.recording import buffer_usage, leases
-from lazyclip.recording.pruning import Pruner
+from lazyclip._sources import folder_lock
+from lazyclip.errors import LazyClipWarning, UsageError, VideoNotFoundError
+from lazyclip.recording import calls, holds, recovery
+from lazyclip.recording.checkpoints import Saved
+from lazyclip.recording.leases import Statement
+from lazyclip.recording.owner import Owner
+from lazyclip.recording.places import Place
+from lazyclip.recording.pruning import Policy
 from lazyclip.recording.steps import Steps
 from lazyclip.recording.writer import Options, Writer, Written
+from lazyclip.transforms import torchrl_private
+
+# In the state of a storage that goes to a spawned process: its run, by the id of each session.
+SHARED_RUNS = "_lazyclip_runs"
 
 
 class Session:
-    def __init__(self, options: Options, run: str, decodes: bool) -> None:
-        self.options, self.run, self.decodes = options, run, decodes
-        self.runs = {run}  # With those of the checkpoints that it has loaded.
+    def __init__(self, options: Options, run: str) -> None:
+        self.options, self.run = options, run  # Its owners' runs begin as `run` does.
         self.containers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._begin(run)
-        self.holder.announce()
-        _sessions().add(self)
-
-    def _begin(self, run: str) -> None:
-        self.holder = leases.LeaseHolder(self.options.folder, run, bool(self.containers))
-        self.writer = Writer(self.options, self.holder)
-        self.pruner = Pruner(self.writer, self.runs, self.containers, self.decodes)
-        self._lent: set[str] = set()
-        self._finalizer: Finalize | None = None
-
-    def joined(self, container: Any) -> None:
-        self.containers.add(container)
-        self.holder.announce(in_buffer=True)
-
-    def tick(self) -> None:
-        self.pruner.tick()
-
-    def write(self, steps: Steps) -> Written:
-        if self._finalizer is None:
-            # Unlike `atexit`, this also runs when a forked worker ends.
-            self._finalizer = Finalize(self, self.writer.close, exitpriority=0)
-        try:
-            return self.writer.write(steps)
-        except VideoAccessError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self.pruner.prune():
-                raise
-        return self.writer.write(steps)
-
-    @contextlib.contextmanager
-    def receiving(self, references: Any) -> Iterator[None]:
-        """Take note of references that were recorded elsewhere, on their way to the storage."""
-        run, arrived = self.holder.run, buffer_usage.segments_of(references, self.options.reach)
-        reached: dict[str, int] = {}
-        for segment, track in arrived.items():
-            if track.run == run or track.folder != self.options.folder:
-                continue
-            if track.run[:FAMILY_DIGITS] == run[:FAMILY_DIGITS]:
-                reached[track.id] = min(segment.number, reached.get(track.id, segment.number))
-            elif track.run not in self.runs | self._lent:
-                leases.mark_lent(self.options.folder, track.run)
-                self._lent.add(track.run)
-        with self.writer.rows_under_way(arrived):
-            yield
-        self.keep(s for s, track in arrived.items() if track.run != run)
-        self.pruner.delivered |= reached
-
-    def keep(self, segments: Iterable[Segment]) -> None:
-        """Keep other recorders from pruning these, for as long as this one lives or needs them."""
-        self.holder.announce(segments=self.holder.lease.segments.union(segments))
-
-    def _in_use(self) -> frozenset[Segment]:
-        """All that the buffer's rows may point at, now or a moment ago.
-
-        That includes segments not yet begun: the window of a row in an open episode will see them.
-        """
-        options, unneeded = self.options, self.pruner.unneeded
-        ahead = range(math.ceil(options.reach / options.segment_frames) + 1)
-        present = list_segments(options.folder).keys() - unneeded
-        return frozenset(Segment(t, n + step) for t, n in present for step in ahead) - unneeded
-
-    def checkpoint(self) -> dict[str, Any]:
-        segments = self._in_use()
-        if self.pruner.unneeded:
-            segments |= self.pruner.needed() & self.pruner.unneeded
-        folder = self.options.folder
-        try:
-            leases.add_checkpoint(folder, self.holder.run, segments)
-        except OSError as error:
-            if error.errno != errno.EROFS and os.access(folder, os.W_OK):
-                raise VideoAccessError(
-                    f"Noting a checkpoint in {folder} failed: {error.strerror}. Pruning could "
-                    "delete its frames. Free some space, and save it again."
-                ) from error
-        return {"runs": sorted(self.runs), "segments": [list(s) for s in sorted(segments)]}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.runs.update(state["runs"])
-        self.keep(Segment(*pair) for pair in state["segments"])
-        self.pruner.rows_replaced()
-
-    def snapshot(self) -> leases.LeaseHolder | None:
-        """A lease for a forked process, whose copy of a private storage will not change."""
-        if not self.containers or self.pruner.sees_forked_rows() or not (held := self._in_use()):
-            return None
-        holder = leases.LeaseHolder(self.options.folder, self.holder.run)
-        holder.update(segments=held)
-        return holder
+        self.loose = Owner(options, holds.new_run(run))
+        self.loose.statement.announce()
+        folder_lock.enter(options.folder)
+        self._owners: weakref.WeakKeyDictionary[Any, Owner] = weakref.WeakKeyDictionary()
+        self._restored: Saved | None = None  # Until it is known which storage it is for.
+        self.forked()
+        registry().add(self)
 
     def forked(self) -> None:
-        """Start afresh in a child, where the parent's lease must not outlast the parent."""
-        if self.holder.release is not None:
-            self.holder.release()
-        self._begin(self.holder.run)
+        self._policies: weakref.WeakKeyDictionary[Any, Policy] = weakref.WeakKeyDictionary()
+        self._turn = threading.RLock()
+
+    def owner_of(self, buffer: Any) -> Owner:
+        """That of the storage of a buffer that has this recorder."""
+        storage = buffer.storage
+        with self._turn:
+            if (owner := self._owners.get(storage)) is None:
+                shared = vars(storage).get(SHARED_RUNS, {}).pop(self.run, None)
+                owner = Owner(self.options, shared or holds.new_run(self.run), buffer)
+                registry().serve(storage, owner)
+                self._owners[storage] = owner
+                if buffer in self._policies:  # It was given another storage.
+                    owner.prune_by(self._policies[buffer])
+                owner.opened(joins=shared is not None or self._restored is not None)
+        return owner
+
+    def _writing_to(self) -> Owner | None:
+        """The owner of the storage that the calling thread is adding or assigning rows to."""
+        if (write := calls.current_write()) is None:
+            return None
+        if (owner := self._owners.get(torchrl_private.storage_of(write.buffer))) is not None:
+            return owner
+        return self.owner_of(write.buffer) if self in sessions_of(write.buffer) else None
+
+    def _all(self) -> list[Owner]:
+        with self._turn:
+            return [*self._owners.values(), self.loose]
+
+    def write(self, steps: Steps) -> Written:
+        return (self._writing_to() or self.loose).write(steps)
+
+    def tick(self) -> Owner:
+        """Prune if it is time to. Returns the owner of any rows that are being written."""
+        if (owner := self._writing_to()) is None:
+            for each in self._all():
+                each.tick()
+            return self.loose
+        if self._restored is not None:
+            self.loaded(owner, raises=False)
+        owner.tick()
+        return owner
+
+    def prune_with(self, buffer: Any, policy: Policy) -> None:
+        owner = self.owner_of(buffer)
+        if self._restored is not None:
+            self.loaded(owner, raises=False)
+        self._policies[buffer] = policy
+        owner.prune_by(policy)
+
+    def prune(self) -> int:
+        if not self._policies:
+            raise UsageError("Only the buffer knows what is needed. Call prune_with(buffer) first.")
+        for owner in (owners := self._all()):
+            owner.statement.stored()
+        return sum(owner.prune() for owner in owners)
+
+    def close(self) -> None:
+        for owner in self._all():
+            owner.writer.close()
+        self.loose.writer.rows_stored()
+
+    def checkpoint(self, pickling: object = None) -> dict[str, Any]:
+        """The recorder's state. Asking for it is a save of all its storages, unless it is part
+        of the save of one: a call on this thread, or the pickle whose token is `pickling`."""
+        owners = [o for o in self._all() if o.is_saving() or o.is_pickled_in(pickling)]
+        if not owners:
+            for owner in (owners := self._all()):
+                with owner.saving(pickling=pickling):
+                    pass
+        first, *rest = saved = [owner.saved for owner in owners if owner.saved]
+        needs, runs = holds.merged(*(s.needs for s in saved)), [s.runs for s in rest if s.needs]
+        if self._restored is not None:
+            runs.append(self._restored.runs)
+        return first._replace(needs=needs, runs=first.runs.union(*runs)).state(self.loose.home)
+
+    def tie(self, path: str) -> None:
+        for owner in self._all():
+            owner.checkpoints.note_resumed()
+        saved = [owner.checkpoints for owner in self._all() if owner.checkpoints.latest]
+        if not saved:
+            raise UsageError(
+                f"This recorder has not been saved or loaded in this process, so {path} is not "
+                "its checkpoint. Call keep_checkpoint(path) just after saving the buffer there."
+            )
+        place = Place.of(path, self.loose.home).as_it_is()
+        # Of a recorder with several buffers, the others' latest saves may be there, or elsewhere.
+        last = max(saved, key=lambda one: (bool(one.needs), one.latest and one.latest.noted))
+        for checkpoints in saved:
+            checkpoints.tie(place, only_there=checkpoints is last)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._restored = saved = Saved.parse(state, self.loose.home)
+        self.loose.statement.add(saved.needs)
+        self.loose.statement.stored()
+
+    @property
+    def was_restored(self) -> bool:
+        return self._restored is not None
+
+    def loaded(self, owner: Owner, *, raises: bool) -> None:
+        saved = self._restored
+        owner.take_stock(saved)
+        self._restored = None
+        self.loose.statement.scan_begins()
+        self.loose.statement.replace({})
+        if fault := recovery.missing_frames(owner.storage, saved, self.options.reach):
+            if raises:
+                raise VideoNotFoundError(fault)
+            warnings.warn(fault, LazyClipWarning, stacklevel=2)
 
 
-class _Sessions(weakref.WeakSet[Session]):
+def sessions_of(buffer: Any) -> list[Session]:
+    found = (vars(one).get("_session") for one in torchrl_private.transforms_of(buffer))
+    return list(dict.fromkeys(one for one in found if isinstance(one, Session)))
+
+
+class _Registry:
+    """The owners in this process. One lasts as long as its storage, even without its recorder."""
+
     def __init__(self) -> None:
-        super().__init__()
-        self._snapshots: list[leases.LeaseHolder | None] = []
-        # In a child: its snapshots, and the parent's encoders, which it must never use or free.
-        self._kept: list[object] = []
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._owners: weakref.WeakKeyDictionary[Any, list[Owner]] = weakref.WeakKeyDictionary()
+        self._prepared: dict[int, dict[Owner, Statement]] = {}  # By the thread that forks.
+        # In a child: the parent's encoders, which it must never use or free.
+        self._kept: list[Writer] = []
+
+    def add(self, session: Session) -> None:
+        self._sessions.add(session)
+
+    def serve(self, storage: Any, owner: Owner) -> None:
+        for other in (owners := self._owners.setdefault(storage, [])):
+            other.siblings.add(owner)
+            owner.siblings.add(other)
+        owners.append(owner)
+
+    def owners_of(self, storage: Any) -> list[Owner]:
+        return self._owners.get(storage, [])
+
+    def runs_of(self, storage: Any) -> dict[str, str]:
+        return {s.run: s._owners[storage].run for s in self._sessions if storage in s._owners}
+
+    def _all(self) -> list[Owner]:
+        served = [owner for owners in list(self._owners.values()) for owner in owners]
+        return served + [session.loose for session in list(self._sessions)]
 
     def before_fork(self) -> None:
-        for session in list(self):
+        prepared = self._prepared[threading.get_ident()] = {}
+        for owner in self._all():
             with contextlib.suppress(OSError):
-                self._snapshots.append(session.snapshot())
+                prepared[owner] = owner.for_child()
 
     def after_fork_in_parent(self) -> None:
-        self._snapshots.clear()
+        for statement in self._prepared.pop(threading.get_ident(), {}).values():
+            statement.release()
 
     def after_fork_in_child(self) -> None:
-        self._kept += [*self._snapshots, *(session.writer for session in self)]
-        self._snapshots.clear()
-        for session in list(self):
+        prepared = self._prepared.pop(threading.get_ident(), {})
+        self._prepared.clear()
+        for owner in self._all():
+            self._kept.append(owner.writer)
+            owner.forked(prepared.get(owner))
+        for session in list(self._sessions):
             session.forked()
 
 
-_sessions = per_process(_Sessions, inherited=True)
+registry = per_process(_Registry, inherited=True)

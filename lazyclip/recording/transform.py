@@ -121,7 +121,7 @@ class RecordVideoTransform(SessionTransform):
 
     def close(self) -> None:
         """Finish the open segments. Rows stay readable, and later ones begin new episodes."""
-        self._session.writer.close()
+        self._session.close()
 
     @torch.compiler.disable
     def _inv_call(self, tensordict: Any) -> Any:

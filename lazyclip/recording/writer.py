@@ -7,7 +7,7 @@ import errno
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from lazyclip._codec.encoder import Coding
 from lazyclip._reference import rows as _rows
 from lazyclip._runtime.process import no_fork
 from lazyclip._runtime.threads import run_all
-from lazyclip._sources.track import Next, Segment, Track, label_of
+from lazyclip._sources.track import Next, Track, label_of
 from lazyclip.errors import VideoAccessError
 from lazyclip.recording import streams
 from lazyclip.recording.cameras import Cameras
@@ -73,7 +73,6 @@ class Writer:
         self._loads = 0
         # Per thread and track: the first segment of the rows that may not be stored yet.
         self._unstored: dict[threading.Thread, dict[str, int]] = {}
-        self._arriving: dict[threading.Thread, dict[str, int]] = {}
         self._leased: dict[str, int] = {}
 
     def write(self, steps: Steps) -> Written:
@@ -154,37 +153,22 @@ class Writer:
         writers = itertools.chain.from_iterable(self._tracks.values())
         held = {writer.track.id: self._first_needed(writer) for writer in writers}
         self._unstored = {thread: t for thread, t in self._unstored.items() if thread.is_alive()}
-        held, self._leased = _earliest(held, *self._unstored.values(), *self._arriving.values()), {}
+        held, self._leased = _earliest(held, *self._unstored.values()), {}
         self.holder.update(tracks=held)
         self._leased = held
 
     def _explain(self, error: OSError) -> VideoAccessError:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space, or call prune_with(buffer)" if full else "Check the folder"
+        if error.errno == errno.ENOENT:
+            remedy = "The folder or a file in it was deleted or moved, so earlier rows may have "
+            remedy += "lost their frames. Restore it or empty the buffer"
         explained = VideoAccessError(
             f"Recording to {self.options.folder} failed: {error.strerror or error}. No row of "
-            f"this batch was stored, and earlier rows are intact. {remedy}, then add it again."
+            f"this batch was stored. {remedy}, then add it again."
         )
         explained.errno = error.errno
         return explained
-
-    @contextlib.contextmanager
-    def rows_under_way(self, segments: Collection[Segment]) -> Iterator[None]:
-        """Lease what rows recorded earlier need, until the calling thread has stored them.
-
-        The thread may prune or write inside the block, which otherwise ends that lease.
-        """
-        thread, firsts = threading.current_thread(), dict(sorted(segments, reverse=True))
-        with self._lock, contextlib.suppress(OSError):
-            self._unstored.pop(thread, None)
-            self._arriving[thread] = firsts
-            self._renew_lease()
-        try:
-            yield
-        finally:
-            with self._lock:
-                del self._arriving[thread]
-                self._unstored[thread] = _earliest(firsts, self._unstored.get(thread, {}))
 
     def rows_stored(self) -> None:
         """Note that the calling thread has no rows on their way to the storage."""
@@ -195,7 +179,7 @@ class Writer:
     def close_unused(self, live_tracks: Collection[str]) -> bool:
         """Close the streams that no row points into, and say whether there were any."""
         with self._lock:
-            used = set(live_tracks).union(*self._unstored.values(), *self._arriving.values())
+            used = set(live_tracks).union(*self._unstored.values())
             idle = [n for n, ws in self._tracks.items() if used.isdisjoint(w.track.id for w in ws)]
             for stream in idle:
                 self._close(stream)

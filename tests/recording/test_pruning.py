@@ -247,15 +247,14 @@ def test_only_the_latest_checkpoints_are_kept_if_so_asked(tmp_path):
         train(rb, 300 * number)
         rb.dumps(tmp_path / str(number))
     train(rb, 3000)
-    assert len(videos(folder)) <= 3 * MOST_FILES
+    assert len(videos(folder)) <= 4 * MOST_FILES
 
-    for number in 4, 5:
+    for number in 3, 4, 5:  # The last does not count yet.
         other, _ = buffer(folder, 50)
         other.loads(tmp_path / str(number))
         check(other[:])
-    other.loads(tmp_path / "0")
-    with pytest.raises(VideoNotFoundError, match="pruned"):
-        other[:]
+    with pytest.raises(VideoNotFoundError, match="keep_checkpoints has released"):
+        other.loads(tmp_path / "2")
 
 
 def test_restarts_from_a_checkpoint_do_not_pile_up(tmp_path):
@@ -316,16 +315,19 @@ def test_buffers_can_share_a_folder(tmp_path):
     assert len(videos(tmp_path)) <= 2 * MOST_FILES
 
 
-def test_a_recorder_in_two_buffers_prunes_only_with_both(tmp_path):
+def test_a_recorder_in_two_buffers_prunes_each_apart(tmp_path):
     one, recorder = pruned(tmp_path)
     other = ReplayBuffer(storage=LazyTensorStorage(50), transform=recorder)
-    with pytest.raises(UsageError, match="each of its buffers"):
-        train(other)
-    recorder.prune_with(other)
     train(other, 0)
+    theirs = set(videos(tmp_path))
     train(one)
+    assert theirs <= set(videos(tmp_path))
+    recorder.prune_with(other)
+    recorder.prune()
 
+    check(one[:])
     check(other[:])
+    assert len(videos(tmp_path)) <= 10
 
 
 def test_a_finished_run_is_left_alone_even_if_rows_were_copied_from_it(tmp_path):

@@ -1,0 +1,44 @@
+"""Finds the folders that recorders wrote, and says who holds how much of each."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+
+from lazyclip._io import paths
+from lazyclip._sources.track import Segment, list_segments
+from lazyclip.cli.units import size_text
+from lazyclip.recording.holders import holders
+from lazyclip.recording.ledger import Ledger, size_of
+
+
+def folders_of(files: Iterable[str]) -> list[str]:
+    """Those among the local folders of `files` that hold a recording."""
+    folders = dict.fromkeys(os.path.dirname(file) for file in files if not paths.is_url(file))
+    return list(dict.fromkeys(map(os.path.realpath, filter(list_segments, folders))))
+
+
+class Report:
+    def __init__(self, folder: str) -> None:
+        self.folder, self.ledger = folder, Ledger(folder)
+        self.holders = holders(self.ledger)
+        self._sizes = {segment: size_of(one.path) for segment, one in self.ledger.listed.items()}
+
+    def size(self, segments: Iterable[Segment]) -> str:
+        return size_text(sum(map(self._sizes.__getitem__, segments)))
+
+    def show(self) -> None:
+        every = self._sizes.keys()
+        print(f"The recording in {self.folder} has {len(every):,} segment(s), {self.size(every)}.")
+        shares = Counter(segment for holder in self.holders for segment in holder.segments)
+        rows = [("holder", "holds", "alone", "why")]
+        for name, why, segments, *_ in self.holders:
+            alone = (segment for segment in segments if shares[segment] == 1)
+            rows.append((name, self.size(segments), self.size(alone), why))
+        if spare := every - shares.keys():
+            why = "`lazyclip prune --delete` frees these"
+            rows.append(("nobody", self.size(spare), self.size(spare), why))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for name, *sizes, why in rows:
+            print(name.ljust(widths[0]), *map(str.rjust, sizes, widths[1:]), why, sep="  ")
