@@ -21,7 +21,7 @@ from lazyclip.errors import BackendError, UsageError
 _HIGHEST_CRF = {"h264": 51, "vp9": 63, "ffv1": None, "delta": None}
 _LIMITED_RANGE, _FULL_RANGE, _BT601 = 1, 2, 6
 # Encoders spend more bits on frames that show for longer. Players go by the container's rate.
-_LOSSY_FPS = 30
+LOSSY_FPS = 30
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Coding:
 
 
 def _choose(
-    codec: str, crf: int | None, interval: int, picture: Picture, live: bool
+    codec: str, crf: int | None, interval: int, picture: Picture, live: bool, full_chroma: bool
 ) -> tuple[str, str, dict[str, str]]:
     """FFmpeg's encoder, pixel format and options."""
     gray, lossless = picture.channels == 1, crf is None
@@ -62,7 +62,7 @@ def _choose(
         # Depth is never lossy: a blend of two surfaces is a point on neither.
         pixels = "gray16le" if picture.dtype == "uint16" else "gray" if gray else "bgr0"
         return "ffv1", pixels, {"g": "1", "level": "1" if live else "3"}
-    subsampled = "yuv444p" if picture.height % 2 or picture.width % 2 else "yuv420p"
+    subsampled = "yuv444p" if full_chroma or picture.height % 2 or picture.width % 2 else "yuv420p"
     options = {"g": str(interval)} | ({} if lossless else {"crf": str(crf)})
     if codec == "vp9":
         options |= {"lag-in-frames": "0", "b": "0", "lossless": str(int(lossless))}
@@ -83,10 +83,21 @@ class EncoderSetup:
     """How one stream is encoded. No `crf` means lossless. A `live` encoder holds no frame back."""
 
     def __init__(
-        self, codec: str, crf: int | None, keyframe_interval: int, picture: Picture, *, live: bool
+        self,
+        codec: str,
+        crf: int | None,
+        keyframe_interval: int,
+        picture: Picture,
+        *,
+        live: bool,
+        full_chroma: bool = False,
+        x264_preset: str | None = None,
     ) -> None:
-        chosen = _choose(codec, crf, keyframe_interval, picture, live)
+        chosen = _choose(codec, crf, keyframe_interval, picture, live, full_chroma)
         self.encoder, self.pixel_format, self._options = chosen
+        if x264_preset:
+            self._options["preset"] = x264_preset
+        self.decoded_format = "gbrp" if self.pixel_format == "rgb24" else self.pixel_format
         self._picture, self._live, self._reformatter = picture, live, VideoReformatter()
 
     def apply(self, context: Any) -> None:
@@ -139,7 +150,7 @@ class Encoder:
         try:
             context: Any = av.CodecContext.create(setup.encoder, "w")
             setup.apply(context)
-            rate = coding.fps if coding.crf is None else _LOSSY_FPS
+            rate = coding.fps if coding.crf is None else LOSSY_FPS
             context.framerate = Fraction(rate).limit_denominator(1001)
             context.time_base = 1 / context.framerate
             context.thread_count = 1
@@ -157,7 +168,7 @@ class Encoder:
             name,
             picture.width,
             picture.height,
-            "gbrp" if setup.pixel_format == "rgb24" else setup.pixel_format,
+            setup.decoded_format,
             _avc_record(extradata) if name == "h264" else extradata,
             color_range=context.color_range,
         )

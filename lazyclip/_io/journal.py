@@ -1,7 +1,7 @@
-"""Lets `lazyclip optimize` resume: a list, kept in the destination, of the files it has written.
+"""Lets commands resume: files appear whole or not at all, and `optimize` lists those it wrote.
 
-Each line is a JSON object, written just before its file takes its final name. Losing the list
-loses no data: files that it does not vouch for are refused, never overwritten.
+Each line of the list is a JSON object, written just before its file takes its final name. Losing
+the list loses no data: files that it does not vouch for are refused, never overwritten.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,23 @@ _VERSION = 1
 def identity(path: str | Path) -> str:
     source = open_source(str(path))
     return fingerprint(source, source.stamp().size).hex()
+
+
+@contextmanager
+def drafting(target: Path, name: str = "") -> Iterator[Path]:
+    """Yields a path to write, which becomes `target` only once it is whole and on the disk."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # The same on each run, so that what a kill left behind is cleaned up.
+    tag = hashlib.blake2b(os.fsencode(name or target.name), digest_size=8).hexdigest()
+    draft = target.with_name(f".lazyclip-{tag}.partial")
+    try:
+        draft.unlink(missing_ok=True)
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 class Journal:
@@ -54,19 +71,9 @@ class Journal:
                     "Choose another destination, or remove the file."
                 )
             return entry.get("result"), False
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # The same name on each run, so that what a kill left behind is cleaned up.
-        tag = hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()
-        draft = target.with_name(f".lazyclip-{tag}.partial")
-        try:
-            draft.unlink(missing_ok=True)
+        with drafting(target, name) as draft:
             result = write(draft)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
             entry = {"version": _VERSION, "file": name, "recipe": recipe, "result": result}
             with self._lock, self._path.open("a") as journal:
                 journal.write("\n" + json.dumps(entry | {"output": identity(draft)}))
-            draft.rename(target)
-        finally:
-            draft.unlink(missing_ok=True)
         return result, True

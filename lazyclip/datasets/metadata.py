@@ -27,7 +27,7 @@ VERSIONS = ("v2.0", "v2.1", "v3.0")
 _EPISODES_PATH = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
 _VIDEO_FIELDS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
 
-# What lazyclip's writer adds to the format. It is a stored format, which docs/datasets.md gives.
+# What lazyclip's writer adds to the format. It is a stored format, which docs/converting.md gives.
 _EXTENSION_PATH, _EXTENSION_VERSION = "meta/lazyclip.json", 1
 HAS_FINAL = "lazyclip/has_final"
 

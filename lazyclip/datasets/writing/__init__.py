@@ -1,0 +1,1 @@
+"""Writes LeRobot v3.0 datasets, from episodes of any origin."""
