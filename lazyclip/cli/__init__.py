@@ -12,10 +12,10 @@ from importlib.metadata import version
 
 import av
 
-from lazyclip.cli import demo, inspect, lerobot_train, optimize, preview, prune, verify
+from lazyclip.cli import convert, demo, inspect, lerobot_train, optimize, preview, prune, verify
 from lazyclip.errors import LazyClipError, LazyClipWarning
 
-_COMMANDS = (demo, inspect, verify, preview, optimize, prune, lerobot_train)
+_COMMANDS = (demo, inspect, verify, preview, optimize, convert, prune, lerobot_train)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,144 @@
+"""Convert HDF5, RLDS, Zarr or Minari episodes to a LeRobot dataset with video.
+
+It knows robomimic, LIBERO, ALOHA, RoboTwin, RLDS, the Zarr of Diffusion Policy and UMI, and
+Minari. Pixels and rows are kept as stored, unless an option corrects them. The source is never
+touched; run the same command again to resume.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import re
+import shlex
+import time
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from lazyclip._runtime.threads import run_all
+from lazyclip.cli import targets
+from lazyclip.cli.units import size_text
+from lazyclip.datasets.importers.convert import Converted, convert
+from lazyclip.datasets.importers.rlds import LAST_STEPS
+from lazyclip.datasets.lerobot import load_lerobot
+from lazyclip.datasets.writing import coding, sheet
+from lazyclip.datasets.writing.episode import CAMERAS
+from lazyclip.datasets.writing.pixels import is_never_blended
+from lazyclip.transforms.decode import DecodeVideoTransform
+
+_SECONDS_TIMED = 0.3
+_EPISODES_TIMED, _BATCH = 16, 32
+_LONGEST_LIST_SHOWN = 1000
+
+
+def _ranges(text: str) -> list[range]:
+    found = [re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", piece.strip()) for piece in text.split(",")]
+    ranges = [range(int(m[1]), int(m[2] or m[1]) + 1) for m in found if m]
+    if len(ranges) < len(found) or not all(ranges):
+        raise argparse.ArgumentTypeError(
+            f"expected numbers and ranges, such as 0-9,15; got {text!r}"
+        )
+    return ranges
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="the dataset's file or folder")
+    add("dest", metavar="DEST", help="a new or empty folder")
+    add("--fps", type=float, help="steps per second; required unless the source states it")
+    add("--lossless", action="store_true", help="keep every pixel exact; depth always is")
+    add("--crf", type=int, metavar="1..40", help=f"lower is closer (default: {coding.CRF})")
+    add(
+        "--keyframe-interval",
+        type=targets.positive,
+        default=coding.KEYFRAME_INTERVAL,
+        metavar="N",
+        help="lower samples faster, higher is smaller (default: %(default)s)",
+    )
+    add("--size", type=targets.parse_size, metavar="HxW", help="resize the frames")
+    add("--cameras", nargs="+", metavar="NAME", help="keep only these cameras")
+    add("--episodes", type=_ranges, metavar="0-9,15", help="keep only these, counted from 0")
+    add("--state", nargs="+", metavar="COLUMN", help="the columns of observation.state")
+    add("--action", nargs="+", metavar="COLUMN", help="the columns of action")
+    add("--task", metavar="TEXT", help="the instruction, in place of the source's")
+    add("--flip", action="store_true", help="correct frames that are upside down")
+    add("--swap-red-blue", action="store_true", help="correct exchanged red and blue")
+    add("--shift-rows", action="store_true", help="pair each observation with the next action")
+    add(
+        "--last-step",
+        choices=LAST_STEPS,
+        default="auto",
+        help="what the last step of an RLDS episode is: the final observation, or a row",
+    )
+    add("--skip-damaged", action="store_true", help="leave out episodes that can't be read")
+
+
+def _steps_per_second(sample: Callable[[np.ndarray], object], steps: int) -> float:
+    rng = np.random.default_rng(0)
+    sample(rng.integers(steps, size=_BATCH))  # Files are indexed only once.
+    done, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < _SECONDS_TIMED:
+        sample(rng.integers(steps, size=_BATCH))
+        done += _BATCH
+    return done / elapsed
+
+
+def _speeds(converted: Converted) -> tuple[float, float]:
+    """Of random steps of the first episodes with all their cameras, on all cores."""
+    episodes = [entry.load() for entry in converted.entries[:_EPISODES_TIMED]]
+    places = [(episode, step) for episode in episodes for step in range(episode.length)]
+
+    def read(row: int) -> object:
+        episode, step = places[row]
+        return [frames.read(step, step + 1) for frames in episode.cameras.values()]
+
+    keys = {name: f"camera {n}" for n, name in enumerate(episodes[0].cameras)}
+    root, numbers = converted.report.root, range(len(episodes))
+    steps = load_lerobot(root, episodes=numbers, columns=[], key_map=keys).select(*keys.values())
+    decode = DecodeVideoTransform(in_keys=list(keys.values()))
+    before = _steps_per_second(lambda rows: run_all(read, rows.tolist()), len(places))
+    return before, _steps_per_second(lambda rows: decode(steps[rows.tolist()]), len(places))
+
+
+def _episodes_argument(root: str, split: str, episodes: list[int]) -> str:
+    if len(episodes) <= _LONGEST_LIST_SHOWN:
+        return shlex.quote(json.dumps(episodes, separators=(",", ":")))
+    code = "import json, sys; print(json.load(open(sys.argv[1]))['splits'][sys.argv[2]])"
+    return f'"$(python -c "{code}" {shlex.join([f"{root}/meta/lazyclip.json", split])})"'
+
+
+def run(arguments: argparse.Namespace) -> int:
+    asked = {
+        name: value for name, value in vars(arguments).items() if name not in ("command", "run")
+    }
+    asked["episodes"] = arguments.episodes and chain(*arguments.episodes)
+    report, source, entries = converted = convert(**asked)
+    print(
+        f"Wrote {report.episodes:,} episode(s) and {report.steps:,} steps of {source.format} to "
+        f"{report.root}"
+    )
+    print(f"State:   {', '.join(report.state) or 'none'}")
+    print(f"Action:  {', '.join(report.action)}")
+    for split, episodes in report.splits.items():
+        listed = _episodes_argument(report.root, split, episodes)
+        print(f"Split:   {split}: --dataset.episodes={listed}")
+    for name, psnr in report.psnr.items():
+        exact = arguments.lossless or is_never_blended(name)
+        measured = f"{psnr:.1f} dB PSNR" if math.isfinite(psnr) else "no loss found"
+        quality = "exact" if exact else measured
+        resized = " at the new size" * bool(arguments.size)
+        print(f"Quality: {name.removeprefix(CAMERAS)}: {quality}{resized}")
+    before = sum(file.stat().st_size for file in source.files if file.exists())
+    partly = len(entries) < len(source.entries) or arguments.cameras
+    change = "for the whole source" if partly else "before"
+    ratio = "" if partly else f" ({report.size / before:.3g}x)"
+    print(f"Size:    {size_text(before)} {change}, {size_text(report.size)} after{ratio}")
+    if (picture := Path(report.root, sheet.NAME)).exists():
+        old, new = _speeds(converted)
+        print(f"Speed:   {old:,.0f} random steps/s before, {new:,.0f} after ({new / old:.2g}x)")
+        print(f"Look at {picture}: are the frames upright, and their colours right?")
+    return 0
