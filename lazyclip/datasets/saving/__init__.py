@@ -1,0 +1,1 @@
+"""Finds the episodes in a replay buffer or a tensordict, for the writer."""
