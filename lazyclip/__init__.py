@@ -9,6 +9,9 @@ from lazyclip import sampling
 from lazyclip._codec.decoders import set_video_decoder_cache_size
 from lazyclip._sources.catalog import clear_video_decoder_cache, relocate
 from lazyclip.datasets import LeRobotMetadata, LeRobotReplayBuffer, load_lerobot
+from lazyclip.datasets.importers.convert import convert_to_lerobot
+from lazyclip.datasets.saving.save import save_lerobot
+from lazyclip.datasets.writing.writer import DatasetReport
 from lazyclip.errors import (
     BackendError,
     DamagedVideoError,
@@ -33,6 +36,7 @@ __all__ = [
     "AugmentClipTransform",
     "BackendError",
     "DamagedVideoError",
+    "DatasetReport",
     "DecodeVideoTransform",
     "FrameIndexError",
     "InvalidVideoError",
@@ -51,11 +55,13 @@ __all__ = [
     "VideoMetadata",
     "VideoNotFoundError",
     "clear_video_decoder_cache",
+    "convert_to_lerobot",
     "decode_video_frames",
     "load_lerobot",
     "load_video",
     "relocate",
     "sampling",
+    "save_lerobot",
     "set_video_decoder_cache_size",
 ]
 

@@ -1,0 +1,51 @@
+"""What the writer adds to LeRobot's format keeps opening. Never regenerate written-v1."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import recorded
+import torch
+from numbered import TESTS
+from numpy.testing import assert_array_equal as same
+from recorded import LENGTHS, all_numbers, depths, episode, frames, read_back, vectors
+
+from lazyclip import LazyClipError, LeRobotReplayBuffer, load_lerobot
+
+V1 = TESTS / "data/lerobot/written-v1"
+
+
+@pytest.mark.parametrize("split, episodes", [("train", [0, 2]), ("valid", [1])])
+def test_splits_and_final_observations(split, episodes):
+    n = all_numbers()[np.isin(all_numbers() // 100, episodes)]
+    steps = load_lerobot(V1 / "converted", split=split, transitions=True)
+
+    same(steps["action"], vectors(n, 7, np.float64))
+    for side, shown in ((steps, n), (steps["next"], n + 1)):
+        cameras = side["observation", "image"]
+        same(cameras["agentview_image"].decode().movedim(1, 3), frames(shown))
+        same(cameras["agentview_depth"].decode()[:, 0], depths(shown, np.float32))
+        same(side["observation", "state"], vectors(shown, 3))
+
+
+def test_a_saved_buffers_keys_and_shapes():
+    expected = torch.cat([episode(e, length) for e, length in enumerate(LENGTHS)])
+    expected["action"] = expected["action"][:, :1]
+    loaded = LeRobotReplayBuffer(V1 / "saved", batch_size=1, transitions=True)[:]
+    for key, values in expected.items(True, True):
+        assert torch.equal(loaded[key], values), key
+
+
+def test_the_writer_still_writes_version_1(tmp_path):
+    source = recorded.robomimic(tmp_path / "lift.hdf5", depth=True)
+    new = recorded.converted(source, fps=None, state=["robot0_eef_pos"])
+    old = read_back(V1 / "converted")
+    assert new.extension == old.extension and new.episodes[0].keys() == old.episodes[0].keys()
+
+
+def test_a_newer_version_asks_for_an_upgrade(tmp_path):
+    root = shutil.copytree(V1 / "saved", tmp_path / "copy")
+    (root / "meta/lazyclip.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(LazyClipError, match="Upgrade lazyclip"):
+        load_lerobot(root, transitions=True)
