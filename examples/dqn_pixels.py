@@ -1,9 +1,9 @@
-"""DQN on Atari, with a replay buffer that holds video in place of pixels.
+"""DQN on Atari, with a replay buffer that keeps its frames on disk.
 
     python examples/dqn_pixels.py [--game Pong] [--steps 5000] [--raw]
 
-The buffer records one 84x84 frame per step, and stacks the last four as it samples. With --raw it
-holds the stacks themselves. The coding is lossless, so both runs print the same losses.
+The recorder is one added line, in `make_buffer`. With --raw that line is left out. The coding is
+lossless, so both runs print the same losses.
 """
 
 from __future__ import annotations
@@ -13,15 +13,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch import nn
+from torchrl import envs
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import CatFrames, Compose, EnvBase, GymWrapper, TransformedEnv, UnsqueezeTransform
+from torchrl.data import LazyMemmapStorage, ReplayBuffer, TensorDictPrioritizedReplayBuffer
 from torchrl.modules import EGreedyModule, QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 
@@ -36,72 +33,53 @@ except ImportError:
 STEPS_PER_BATCH = 32
 
 
-def make_buffer(capacity: int, videos: Path | None) -> ReplayBuffer:
-    storage = LazyTensorStorage(capacity)
-    if videos is None:
-        return ReplayBuffer(storage=storage)
-    recorder = RecordVideoTransform(videos, in_keys=["pixels"], offsets=[-3, -2, -1, 0])
-    buffer = ReplayBuffer(storage=storage, transform=recorder)
-    recorder.prune_with(buffer)
+def make_buffer(capacity: int, videos: Path | None, seed: int = 0) -> ReplayBuffer:
+    buffer = TensorDictPrioritizedReplayBuffer(
+        alpha=0.6,
+        beta=0.4,
+        storage=LazyMemmapStorage(capacity),
+        batch_size=32,
+        prefetch=1,
+        generator=torch.Generator().manual_seed(seed),
+    )
+    if videos is not None:
+        buffer.insert_transform(0, RecordVideoTransform(videos, in_keys=["pixels"], codec="delta"))
     return buffer
 
 
-def make_env(game: str, episode_steps: int) -> EnvBase:
-    """Observations hold the latest frame as "pixels", and the last four as "stack"."""
+def make_env(game: str, episode_steps: int, normalize: bool = False) -> envs.EnvBase:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     gymnasium.register_envs(ale_py)
-    atari = gymnasium.wrappers.TransformObservation(
-        gymnasium.make(f"ALE/{game}-v5", obs_type="grayscale", max_episode_steps=episode_steps),
-        lambda frame: {"pixels": np.array(Image.fromarray(frame).resize((84, 84), Image.BOX))},
-        gymnasium.spaces.Dict(pixels=gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)),
+    atari = envs.GymEnv(f"ALE/{game}-v5", from_pixels=True, categorical_action_encoding=True)
+    transform = envs.Compose(
+        envs.ToTensorImage(),
+        envs.GrayScale(),
+        envs.Resize(84, 84),
+        envs.CatFrames(4, dim=-3),
+        envs.StepCounter(episode_steps),
     )
-    stack = Compose(
-        UnsqueezeTransform(-3, in_keys=["pixels"], out_keys=["stack"]),
-        CatFrames(4, dim=-3, in_keys=["stack"]),
+    if normalize:
+        transform.append(envs.VecNorm(in_keys=["pixels"], new_api=False))
+    return envs.TransformedEnv(atari, transform)
+
+
+def q_network(actions: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(4, 32, 8, stride=4), nn.ReLU(), nn.Conv2d(32, 64, 4, stride=2), nn.ReLU()),
+        *(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten(-3)),
+        *(nn.Linear(64 * 7 * 7, 512), nn.ReLU(), nn.Linear(512, actions)),
     )
-    return TransformedEnv(GymWrapper(atari, categorical_action_encoding=True), stack)
-
-
-class QNetwork(nn.Sequential):
-    def __init__(self, actions: int) -> None:
-        super().__init__(
-            *(nn.Conv2d(4, 16, 8, stride=4), nn.ReLU(), nn.Conv2d(16, 32, 4, stride=2), nn.ReLU()),
-            *(nn.Flatten(-3), nn.Linear(32 * 9 * 9, 256), nn.ReLU(), nn.Linear(256, actions)),
-        )
-
-    def forward(self, stack: torch.Tensor) -> torch.Tensor:
-        return super().forward(stack / 255)
-
-
-def to_store(batch: TensorDictBase, raw: bool) -> TensorDictBase:
-    steps = batch.select("pixels", "stack", "action", "next")
-    for observation in steps, steps["next"]:
-        stack = observation.pop("stack")
-        if raw:
-            observation["pixels"] = stack
-    return steps
 
 
 def train(
-    buffer: ReplayBuffer,
-    *,
-    raw: bool,
-    game: str = "Pong",
-    steps: int = 5000,
-    episode_steps: int = 27_000,
-    updates: int = 4,
-    seed: int = 0,
+    buffer: ReplayBuffer, env: envs.EnvBase, *, steps: int = 5000, updates: int = 8, seed: int = 0
 ) -> Iterator[float]:
     """Yield the loss of each update."""
     torch.manual_seed(seed)
-    env = make_env(game, episode_steps)
     env.set_seed(seed)
-    network = QNetwork(env.action_spec.n)
+    actor = QValueActor(q_network(env.action_spec.n), in_keys=["pixels"], spec=env.action_spec)
     explore = EGreedyModule(env.action_spec, annealing_num_steps=steps // 2, eps_end=0.05)
-    actor, learner = (
-        QValueActor(network, in_keys=[key], spec=env.action_spec) for key in ("stack", "pixels")
-    )
-    objective = DQNLoss(learner, action_space=env.action_spec, loss_function="smooth_l1")
+    objective = DQNLoss(actor, action_space=env.action_spec, loss_function="smooth_l1")
     target = SoftUpdate(objective, eps=0.995)
     optimizer = torch.optim.Adam(objective.parameters(), lr=1e-4)
     collector = Collector(
@@ -112,14 +90,17 @@ def train(
         auto_register_policy_transforms=False,
     )
     for batch in collector:
-        buffer.extend(to_store(batch, raw))
+        buffer.extend(batch)
         explore.step(len(batch))
         for _ in range(updates):
-            loss = objective(buffer.sample(32))["loss"]
+            sample = buffer.sample()
+            loss = objective(sample)["loss"]
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             target.step()
+            buffer.synchronize()  # Or the next batch would depend on which thread was quicker.
+            buffer.update_tensordict_priority(sample)
             yield loss.item()
     collector.shutdown()
 
@@ -138,16 +119,16 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         videos = args.videos or Path(scratch)
-        buffer = make_buffer(args.capacity, None if args.raw else videos)
-        losses = train(buffer, raw=args.raw, game=args.game, steps=args.steps, seed=args.seed)
+        buffer = make_buffer(args.capacity, None if args.raw else videos, args.seed)
+        if not args.raw:
+            buffer.transform[0].prune_with(buffer)
+        losses = train(buffer, make_env(args.game, 27_000), steps=args.steps, seed=args.seed)
         for update, loss in enumerate(losses):
             if update % 50 == 0:
                 print(f"update {update:6}  steps {buffer.write_count:8}  loss {loss:.8f}")
-        memory = buffer.storage[:].bytes()
+        rows = buffer.storage[:].bytes()
         disk = sum(path.stat().st_size for path in videos.glob("pixels-*"))
-        print(
-            f"{len(buffer):,} steps: {memory / 1e6:.1f} MB in memory, {disk / 1e6:.1f} MB on disk"
-        )
+        print(f"{len(buffer):,} steps: {rows / 1e6:.1f} MB of rows, {disk / 1e6:.1f} MB of video")
 
 
 if __name__ == "__main__":

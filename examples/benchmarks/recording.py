@@ -36,7 +36,6 @@ from lazyclip import RecordVideoTransform
 os.environ.setdefault("MUJOCO_GL", "osmesa")
 try:
     import ale_py
-    import crafter
     import gymnasium
 except ImportError as error:
     raise SystemExit(f'This needs {error.name}: pip install ".[examples]"') from None
@@ -72,6 +71,8 @@ def mujoco(name: str, count: int) -> list[np.ndarray]:
 
 
 def crafting(count: int) -> list[np.ndarray]:
+    import crafter
+
     env, rng, episodes = crafter.Env(seed=0), np.random.default_rng(0), []
     while count:
         frames, over = [env.reset()], False
@@ -107,11 +108,12 @@ WORKLOADS = {
     "pong-rgb": Workload(functools.partial(atari, "Pong", False), 1024),
     "pacman-rgb": Workload(functools.partial(atari, "MsPacman", False), 1024),
     "cheetah": Workload(functools.partial(mujoco, "HalfCheetah-v5"), 1024),
+    "walker": Workload(functools.partial(mujoco, "Walker2d-v5"), 1024),
+    "ant": Workload(functools.partial(mujoco, "Ant-v5"), 1024),
     "reacher": Workload(functools.partial(mujoco, "Reacher-v5"), 1024),
     "crafter": Workload(crafting, 1024),
     "camera": Workload(camera, 1024, ({"crf": 23},)),
 }
-BATCH_SIZES = (32, 256)
 
 
 def load_steps(name: str, count: int, folder: Path) -> TensorDict:
@@ -236,7 +238,7 @@ def measure(name: str, args: argparse.Namespace) -> list[list[str]]:
         for batch in steps[extended:].split(32):
             for one in everyone:
                 one.add(batch)
-        for size in BATCH_SIZES:
+        for size in args.batch_sizes:
             for seed in range(args.batches + 1):
                 for one in everyone:
                     one.sample(steps, size, seed)
@@ -257,6 +259,7 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, help="by default 1,024 or 2,048")
     parser.add_argument("--extend-size", type=int, default=256, help="steps in each extend")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 256])
     parser.add_argument("--batches", type=int, default=15)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="for frames (700 MB)")
@@ -267,7 +270,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     print(f"{machine()}\nThreads: {args.threads}. Bytes are per step.\n")
     columns = ["Workload", "Buffer", "Memory", "Disk", "Smaller", "Steps/s", "Add, us"]
-    columns += [*(f"{size} steps, ms" for size in BATCH_SIZES), "Pixels"]
+    columns += [*(f"{size} steps, ms" for size in args.batch_sizes), "Pixels"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in args.workloads or WORKLOADS:
         for cells in measure(name, args):
