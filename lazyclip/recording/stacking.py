@@ -49,12 +49,12 @@ def _overlaps(pair: Pair, stacking: Stacking) -> bool:
     return earlier[:, 1:].tobytes() == later[:, :-1].tobytes()
 
 
-def _nearly_overlaps(pair: Pair, stacking: Stacking) -> bool:
-    """Whether most of what changed is closer to its neighbour's old value than to its own."""
+def _squared_errors(pair: Pair, stacking: Stacking) -> np.ndarray:
+    """Of the later frames against the earlier ones: shifted by one, and in place."""
     earlier, later = (_as_frames(observation, stacking) for observation in pair)
     with np.errstate(all="ignore"):
-        shifted, in_place = (abs(later[:, :-1] - old) for old in (earlier[:, 1:], earlier[:, :-1]))
-        return bool((shifted < in_place / 4).sum() > 2 * (in_place < shifted / 4).sum() + 8)
+        gaps = [later[:, :-1] - old for old in (earlier[:, 1:], earlier[:, :-1])]
+        return np.array([np.nansum(np.square(gap, dtype=np.float64)) for gap in gaps])
 
 
 def _is_padded(observation: np.ndarray, stacking: Stacking) -> bool:
@@ -72,7 +72,8 @@ class StackFinder:
         self.overlap_lost = False  # They look like stacks, but share no frame.
         self._candidates = _candidates(kind)
         self._earlier: list[np.ndarray] = []  # The first and last of the batch before.
-        self._rows_to_wait = self._pairs = self._nearly = 0
+        self._rows_to_wait = self._pairs = 0
+        self._errors = np.zeros((len(self._candidates), 2))  # Summed over the pairs of a look.
         self._votes: Counter[Stacking] = Counter()
         self._begun = False
 
@@ -99,7 +100,7 @@ class StackFinder:
             fitting = [stacking for stacking in self._candidates if _overlaps(pair, stacking)]
             self._votes.update(fitting[:1])
             if not fitting and pair[0].dtype.kind == "f":
-                self._nearly += any(_nearly_overlaps(pair, s) for s in self._candidates)
+                self._errors += [_squared_errors(pair, s) for s in self._candidates]
         seen = lanes[0].seen[camera]
         if self._votes:
             best = max(self._votes, key=lambda s: (self._votes[s], s.depth))
@@ -113,7 +114,8 @@ class StackFinder:
         self._begun, self._earlier = True, [seen[0].copy(), *seen[1:][-1:].copy()]
         if self._pairs >= _PAIRS:
             if not self._votes:
-                self.overlap_lost |= self.proven or 2 * self._nearly > self._pairs
+                shifted, in_place = self._errors.T
+                self.overlap_lost |= self.proven or bool((shifted < in_place / 4).any())
                 self.stacking = self.stacking if self.proven else Stacking()
-            self._rows_to_wait, self._pairs, self._nearly = _ROWS_BETWEEN, 0, 0
+            self._rows_to_wait, self._pairs, self._errors[:] = _ROWS_BETWEEN, 0, 0
             self._votes, self._earlier = Counter(), []
