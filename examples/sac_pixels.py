@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
@@ -43,7 +44,9 @@ def make_buffer(capacity: int, videos: Path | None, batch_size: int = 64) -> Rep
 
 def make_env(task: str, episode_steps: int = 1000) -> envs.EnvBase:
     os.environ.setdefault("MUJOCO_GL", "osmesa")
-    robot = envs.GymEnv(task, from_pixels=True, pixels_only=True, width=84, height=84)
+    # By default the camera is aimed at where the robot first stands, before any seed is set.
+    view = {"width": 84, "height": 84, "default_camera_config": {"lookat": np.zeros(3)}}
+    robot = envs.GymEnv(task, from_pixels=True, pixels_only=True, **view)
     transform = envs.Compose(
         envs.ToTensorImage(),
         envs.CatFrames(3, dim=-3),

@@ -9,13 +9,17 @@ The two loops of a pair take turns, one batch of steps at a time, and their loss
 from __future__ import annotations
 
 import argparse
+import importlib
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from itertools import islice
+from multiprocessing.connection import Connection
 from pathlib import Path
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer
@@ -25,37 +29,44 @@ from lazyclip import RecordVideoTransform
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+# The example, the arguments of its environment, and the updates after each batch of steps.
+LOOPS = {"dqn": ("dqn_pixels", ("Pong", 27_000), 8), "sac": ("sac_pixels", ("Reacher-v5",), 4)}
+
+
+def loop(name: str, steps: int, videos: Path | None, pipe: Connection) -> None:
+    """Whenever the pipe says so, collect a batch and train. Answer with the seconds and losses."""
+    torch.set_num_threads(1)
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # Prefetching gets no other core.
+    module, task, updates = LOOPS[name]
+    example = importlib.import_module(module)
+    buffer, env = example.make_buffer(steps, videos), example.make_env(*task)
+    if videos is not None:
+        buffer.transform[0].prune_with(buffer)
+    losses = example.train(buffer, env, steps=steps, updates=updates)
+    pipe.send(example.STEPS_PER_BATCH)
+    while pipe.recv():
+        start = time.perf_counter()
+        latest = list(islice(losses, updates))
+        pipe.send((time.perf_counter() - start, latest))
+
 
 def compare(name: str, steps: int, folder: Path) -> None:
-    if name == "dqn":
-        import dqn_pixels as example
-
-        updates, task = 8, ("Pong", 27_000)
-    else:
-        import sac_pixels as example
-
-        updates, task = 4, ("Reacher-v5",)
-    loops = [
-        example.train(
-            example.make_buffer(steps, videos),
-            example.make_env(*task),
-            steps=steps,
-            updates=updates,
-        )
-        for videos in (None, folder)
-    ]
-    seconds, generators = [0.0, 0.0], [torch.get_rng_state()] * 2
-    batches = steps // example.STEPS_PER_BATCH
-    for batch in range(batches):
-        losses = []
-        for which, loop in enumerate(loops):
-            torch.set_rng_state(generators[which])
-            start = time.perf_counter()
-            losses.append(list(islice(loop, updates)))
-            seconds[which] += (time.perf_counter() - start) * (batch > 0)
-            generators[which] = torch.get_rng_state()
-        assert losses[0] == losses[1], "the losses differ"
-    raw, recorded = ((batches - 1) * example.STEPS_PER_BATCH / each for each in seconds)
+    """Each loop has a process, since two MuJoCo renderers in one spoil each other's frames."""
+    spawn, pipes = multiprocessing.get_context("spawn"), []
+    for videos in None, folder:
+        ours, theirs = spawn.Pipe()
+        spawn.Process(target=loop, args=(name, steps, videos, theirs), daemon=True).start()
+        theirs.close()
+        pipes.append(ours)
+    (size,) = {pipe.recv() for pipe in pipes}
+    seconds = []
+    for _ in range(steps // size):
+        (raw, expected), (recorded, losses) = (pipe.send(True) or pipe.recv() for pipe in pipes)
+        assert losses == expected, "the losses differ"
+        seconds.append((raw, recorded))
+    for pipe in pipes:
+        pipe.send(False)
+    raw, recorded = size / np.mean(seconds[1:], axis=0)  # The first batch warms up.
     print(f"{name}: {recorded:.1f} steps/s against {raw:.1f} raw, {recorded / raw:.2f} times")
 
 

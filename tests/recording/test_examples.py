@@ -1,6 +1,7 @@
 """TorchRL's usual set-ups take the recorder as one line, and train as they do on raw pixels."""
 
 import ctypes.util
+import gc
 import importlib.util
 import os
 import runpy
@@ -68,13 +69,14 @@ def sac_on_mujoco(folder):
     import sac_pixels as sac
 
     def losses(buffer):
+        gc.collect()  # An old renderer that is freed later would blank this one's frames.
         return list(sac.train(buffer, sac.make_env("Reacher-v5", 15), steps=32, updates=2))
 
     raw, recorded = sac.make_buffer(40, None, 8), sac.make_buffer(40, folder, 8)
     expected = losses(raw)
     assert losses(recorded) == expected and len(set(expected)) == 4
     same_pixels(recorded, raw)
-    assert raw[:]["pixels"].shape == (29, 9, 84, 84)
+    assert raw[:]["pixels"].shape == (29, 9, 84, 84) and len(raw[:]["pixels"].unique(dim=0)) > 20
     assert raw[:]["steps_to_next_obs"].unique().tolist() == [1, 2, 3]
     assert recorded.storage[:]["pixels"].frame_index.max() == 28 + 2 + 2 * 3  # None is there twice.
 
