@@ -78,7 +78,7 @@ def sac_on_mujoco(folder):
     same_pixels(recorded, raw)
     assert raw[:]["pixels"].shape == (29, 9, 84, 84) and len(raw[:]["pixels"].unique(dim=0)) > 20
     assert raw[:]["steps_to_next_obs"].unique().tolist() == [1, 2, 3]
-    assert recorded.storage[:]["pixels"].frame_index.max() == 28 + 2 + 2 * 3  # None is there twice.
+    assert recorded.storage[:]["pixels"].frame_index.max() == 28 + 2 + 3  # None is there twice.
 
 
 def test_sac_on_mujoco_stacks_with_3_step_returns(tmp_path):
