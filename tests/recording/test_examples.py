@@ -46,6 +46,7 @@ def test_atari_dqn_with_priorities_and_prefetch(tmp_path, dqn, normalize):
         return list(dqn.train(buffer, dqn.make_env("Pong", 40, normalize), steps=96, updates=1))
 
     raw, recorded = dqn.make_buffer(80, None), dqn.make_buffer(80, tmp_path)
+    recorded.transform[0].prune_with(recorded)
     expected = losses(raw)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
