@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lazyclip._reference.rows import Rows
 from lazyclip.errors import UsageError, printable
 
 if TYPE_CHECKING:
@@ -24,9 +25,10 @@ def thumbnail_size(height: int, width: int, longest: int) -> tuple[int, int]:
 
 
 def to_rgb(frames: torch.Tensor) -> torch.Tensor:
-    """Make `[N, C, H, W]` frames viewable. Depth is stretched over its range."""
+    """Make `[N, C, H, W]` frames viewable. All but bytes is stretched over its finite range."""
+    frames = frames[:, : 3 if frames.shape[1] > 2 else 1]
     if frames.dtype != torch.uint8:
-        depth = frames.float()
+        depth = frames.real.float().nan_to_num(0, 0, 0)
         frames = (255 * (depth - depth.min()) / (depth.max() - depth.min()).clamp(1e-9)).byte()
     return frames.expand(-1, 3, -1, -1)
 
@@ -44,7 +46,8 @@ def strip(ref: Any, count: int, longest: int) -> tuple[list[torch.Tensor], list[
     first = picked._take(0).decode(device="cpu")
     size = thumbnail_size(first.shape[-2], first.shape[-1], longest)
     frames = picked.decode(size=size, device="cpu")
-    frames = frames.byte() if frames.shape[1] == 3 else frames  # Whatever its out_dtype.
+    if frames.shape[1] == 3 and Rows.of(picked).defaults.dtype:  # Undo its out_dtype.
+        frames = frames.byte()
     shown = zip(picked.frame_index.tolist(), picked.timestamps.tolist(), strict=True)
     return list(to_rgb(frames)), [f"#{frame}  {seconds:.3f} s" for frame, seconds in shown]
 
