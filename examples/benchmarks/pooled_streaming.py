@@ -21,14 +21,14 @@ import numpy as np
 import pandas as pd
 import psutil
 from footage import DEFAULT_FOLDER, FPS
-from lerobot_open import CAMERA, TEMPLATES
+from lerobot_data import CAMERAS, DATA_PATH, VIDEO_PATH
 from pooled import BATCH
 from torch.utils.data import DataLoader
 from workloads import WORKLOADS, machine
 
 from lazyclip import LeRobotReplayBuffer, PooledLoader
 
-WORKLOAD = WORKLOADS["episodes"]
+WORKLOAD, CAMERA = WORKLOADS["episodes"], CAMERAS[0]
 WINDOW = {CAMERA: [0, 1 / FPS]}
 READERS = ("lerobot", "lerobot-workers", "pooled")
 
@@ -37,7 +37,6 @@ def prepare(root: Path, folder: Path) -> None:
     if (root / "meta/info.json").exists():
         return
     episodes, length = np.arange(WORKLOAD.files), WORKLOAD.frames
-    data, video = TEMPLATES["v3.0"]
     index = np.arange(len(episodes) * length)
     steps = {"timestamp": (index % length / FPS).astype(np.float32), "index": index}
     steps |= {"frame_index": index % length, "episode_index": index // length, "task_index": 0}
@@ -49,7 +48,7 @@ def prepare(root: Path, folder: Path) -> None:
         f"videos/{CAMERA}/{k}": v for k, v in (clips | {"to_timestamp": length / FPS}).items()
     }
     tables = {
-        data.format(chunk_index=0, file_index=0): pd.DataFrame(steps),
+        DATA_PATH.format(chunk_index=0, file_index=0): pd.DataFrame(steps),
         "meta/episodes/chunk-000/file-000.parquet": pd.DataFrame(listed),
         "meta/tasks.parquet": pd.DataFrame({"task_index": [0]}, index=["move"]),
     }
@@ -57,7 +56,7 @@ def prepare(root: Path, folder: Path) -> None:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         table.to_parquet(root / name)
     for number, path in enumerate(WORKLOAD.paths(folder)):
-        target = root / video.format(video_key=CAMERA, chunk_index=0, file_index=number)
+        target = root / VIDEO_PATH.format(video_key=CAMERA, chunk_index=0, file_index=number)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, target)
     features = {
@@ -69,7 +68,7 @@ def prepare(root: Path, folder: Path) -> None:
     info = {"codebase_version": "v3.0", "fps": FPS, "chunks_size": 1000, "features": features}
     info |= {"total_episodes": len(episodes), "total_frames": len(index), "total_tasks": 1}
     (root / "meta/info.json").write_text(
-        json.dumps(info | {"data_path": data, "video_path": video})
+        json.dumps(info | {"data_path": DATA_PATH, "video_path": VIDEO_PATH})
     )
 
 
@@ -113,7 +112,7 @@ def measure(reader: str, root: Path, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("readers", nargs="*", default=READERS)
-    parser.add_argument("--seconds", type=float, default=10, help="for each run of LeRobot")
+    parser.add_argument("--seconds", type=float, default=15, help="for each run of LeRobot")
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
     args = parser.parse_args()
     root = args.folder / "pooled-lerobot"
