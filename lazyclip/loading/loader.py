@@ -169,9 +169,12 @@ class PooledLoader(IterableDataset[Any]):
         """Measure the epoch's order, as a `DataLoader` with so many workers would give it."""
         self._refresh()
         workers = max(1, whole_number("num_workers", num_workers, 0))
-        samples = self._samples(epoch := self._current().epoch)
-        order, _ = next(self._shares.laps(samples, self._survey.sizes, epoch, 0, workers, 0))
-        return measure(order, samples)
+        epoch = self._current().epoch
+        return measure(self._first_lap(epoch, workers), self._samples(epoch))
+
+    def _first_lap(self, epoch: int, workers: int = 1) -> Order:
+        laps = self._shares.laps(self._samples(epoch), self._survey.sizes, epoch, 0, workers, 0)
+        return next(laps)[0]
 
     def _warn_of_poor_mixing(self, order: Order, samples: Samples, room: int) -> None:
         if growth := shortfall(order, self._shares.per_batch):

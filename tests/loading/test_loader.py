@@ -45,10 +45,6 @@ def steps(episodes):
     return transitions(episodes)
 
 
-def order_of(loader):
-    return next(loader._shares.laps(loader._samples(0), loader._survey.sizes, 0, 0, 1, 0))[0]
-
-
 def pool_threads():
     return [thread for thread in threading.enumerate() if thread.name == "lazyclip-pool"]
 
@@ -88,7 +84,7 @@ def test_a_batch_is_what_indexing_gives(steps, storage):
 def test_blocks_start_where_windows_do(steps):
     """Or each block would decode the whole group before it, for one frame."""
     buffer = buffer_of(steps, transform=DecodeVideoTransform(in_keys=KEYS[::-1], offsets=[-2, 0]))
-    order = order_of(PooledLoader(buffer, pool_bytes=1200 * FRAME))
+    order = PooledLoader(buffer, pool_bytes=1200 * FRAME)._first_lap(0)
     firsts = [order.rows[order.block == block].min() % 39 for block in range(order.blocks)]
     assert {14, 26} <= set(firsts) <= {0, 14, 26, 38}
 
@@ -211,7 +207,7 @@ def test_memory_stays_within_the_pool_and_leaving_early_frees_it(steps):
 
 def test_decoding_runs_ahead_of_the_loop(steps):
     loader = PooledLoader(buffer_of(steps, 2), pool_bytes=SMALL)
-    order = order_of(loader)
+    order = loader._first_lap(0)
     with all_from_the_pool() as decoded:
         batches = iter(loader)
         taken = [next(batches) for _ in range(20)]

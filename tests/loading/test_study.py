@@ -3,6 +3,7 @@ import runpy
 
 import numpy as np
 import pytest
+import torch
 from numbered import TESTS
 
 
@@ -26,13 +27,28 @@ def test_the_studys_pendulums_move_as_gymnasiums_do(study):
     assert study["evaluate"](policy, pictures, 4, 40) == pytest.approx(expected, rel=1e-5)
 
 
-def test_the_study_trains_under_each_order_and_plots(study, tmp_path):
-    plot = tmp_path / "study.png"
-    results = study["main"](f"--short --seeds 2 --folder {tmp_path} --plot {plot}".split())
+def test_the_studys_iql_learns_as_the_examples_does(study, tmp_path):
+    _, buffer = study["prepare"](tmp_path, 2)
+    torch.manual_seed(0)
+    traced = study["TracedIQL"](3)
+    torch.manual_seed(0)
+    plain = study["IQL"](3)
+    for batch in [buffer.sample() for _ in range(3)]:
+        traced.update(*study["columns"](batch))
+        plain.update(batch)
+    torch.testing.assert_close(*(list(each.loss.parameters()) for each in (traced, plain)))
 
-    assert list(results) == study["ORDERS"] and plot.read_bytes().startswith(b"\x89PNG")
-    for first, second in results.values():
-        assert [point[0] for point in first["curves"]["IQL"]] == [1, 2, 3, 4, 5]
-        assert first["curves"]["IQL"][-1][2] != second["curves"]["IQL"][-1][2]
+
+def test_the_study_trains_under_each_order_and_goes_on_from_its_results(study, tmp_path):
+    study["LEARNERS"]["IQL"] = study["Cloning"]  # Each run of IQL would take a second to trace.
+    plot = tmp_path / "study.png"
+    options = f"--short --seeds 2 3 --folder {tmp_path} --plot {plot}".split()
+    runs = study["main"](options)
+
+    assert len(runs) == 5 * (2 + 3 + 2) and plot.read_bytes().startswith(b"\x89PNG")
+    for order in study["ORDERS"]:
+        first, second = (runs[seed, "Behaviour cloning", order]["curve"] for seed in (0, 1))
+        assert [point[0] for point in first] == [1, 2, 3, 4, 5] and first[-1][2] != second[-1][2]
+    assert study["main"]([*options, "--stop-after", "0"]) == runs
     # Student's t is 2.776 for five values.
     assert study["interval"](np.arange(5.0)) == pytest.approx((2, 2.776 * 0.5**0.5), abs=0.002)
