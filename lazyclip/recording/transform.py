@@ -18,6 +18,7 @@ from tensordict import (
     lazy_stack,
     unravel_key,
 )
+from torchrl.data import TensorStorage
 
 from lazyclip._codec.encoder import Coding
 from lazyclip._decode.reader import Reader
@@ -182,7 +183,13 @@ class RecordVideoTransform(SessionTransform):
                 f"{cause}, so an episode in {self._settings.folder} was split. Every frame is "
                 "stored, but offsets= pads at the split as it does at a reset.",
             )
-        return list(map(_with_references, parts, written.references))
+        # Without a device, a tensor storage would copy each reference before it wrote it. With
+        # one, a list storage could not stack it with the references that it was given or loaded.
+        copies = write is not None and isinstance(
+            torchrl_private.storage_of(write.buffer), TensorStorage
+        )
+        pairs = zip(parts, written.references, strict=True)
+        return [_with_references(*pair, _CPU if copies else None) for pair in pairs]
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -254,12 +261,13 @@ def _is_run(index: Any) -> bool:
     return isinstance(index, slice) and index.step in (None, 1)
 
 
-def _with_references(rows: TensorDictBase, references: dict[NestedKey, Fields]) -> TensorDictBase:
+def _with_references(
+    rows: TensorDictBase, references: dict[NestedKey, Fields], device: torch.device | None
+) -> TensorDictBase:
     rows = rows.exclude(*map(next_key, references))
     if not all(isinstance(key, str) for key in references):
         rows = rows.clone(recurse=False)  # Nested tensordicts are still the caller's.
-    # Without a device, a storage would copy each reference before it wrote it.
-    return put(rows, {key: from_fields(f, device=_CPU) for key, f in references.items()})
+    return put(rows, {key: from_fields(f, device=device) for key, f in references.items()})
 
 
 def _unequal_parts(data: Any) -> list[TensorDictBase] | None:
