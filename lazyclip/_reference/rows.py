@@ -113,7 +113,7 @@ class Rows(NamedTuple):
         bounds = episodes.reshape(-1, 2)
         cast = guards != (GUARD if plain is flat else seal.expected_guards(flat))
         if cast.any():
-            guards = np.where(np.abs(guards) < 2**53, guards, 0).astype(np.int64)
+            guards = np.where(np.abs(guards) < 2**53, guards, -1).astype(np.int64)
             frames, bounds, torn = _untorn(flat, frames, bounds, guards)
             cast &= ~torn
         if cast.any():

@@ -153,7 +153,7 @@ def _gather(item: Any, found: list[Any]) -> None:
     if entries is None:
         for value in item if isinstance(item, list | tuple) else ():
             _gather(value, found)
-    elif _is_reference(entries):
+    elif "guard" in entries and _is_reference(entries):
         found.append(entries)
     else:
         for value in entries.values():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from lazyclip._sources.track import VERSION
@@ -23,6 +23,7 @@ class Saved(NamedTuple):
     name: str | None  # Of its `Save`. None from releases that did not say.
     needs: Needs  # The segments that were on disk.
     assigned: bool  # Whether frame numbers had been assigned inside the storage.
+    parted: Mapping[str, int]  # When each of the earlier `runs` was resumed from, in nanoseconds.
 
     def state(self, home: str) -> dict[str, Any]:
         lists = {folder: [list(s) for s in sorted(one)] for folder, one in self.needs.items()}
@@ -34,6 +35,7 @@ class Saved(NamedTuple):
             "elsewhere": lists,
             "save": self.name,
             "assigned": self.assigned,
+            "parted": dict(self.parted),
         }
 
     @classmethod
@@ -43,15 +45,18 @@ class Saved(NamedTuple):
             *state.get("elsewhere", {}).items(),
         ]
         needs = holds.merged(*({holds.located(f): holds.as_segments(s)} for f, s in lists))
-        return cls(frozenset(state["runs"]), state.get("save"), needs, state.get("assigned", True))
+        newer = state.get("assigned", True), state.get("parted", {})
+        return cls(frozenset(state["runs"]), state.get("save"), needs, *newer)
 
 
 class Checkpoints:
-    def __init__(self, home: str, run: str, ancestors: frozenset[str]) -> None:
-        self._home, self.run, self.ancestors = home, run, ancestors
+    def __init__(self, home: str, run: str, ancestors: Mapping[str, int]) -> None:
+        self._home, self.run = home, run
+        self.ancestors = ancestors  # The runs that it comes from, and when it parted from each.
         self.latest: Save | None = None
         self.needs: Needs = {}  # Those of `latest`.
         self._asked: Needs = {}  # The part that was known as it began.
+        self._repeated = False  # Whether `latest` stands for several saves.
         self._saver: threading.Thread | None = None  # While `latest` is unfinished.
         self._uncounted: dict[str, Needs] = {}  # By name: those that count once a save begins.
         self._resumed: tuple[Saved, Needs] | None = None  # Until it is noted.
@@ -78,11 +83,11 @@ class Checkpoints:
             before = self.latest
             if before and not (before.place or before.resumes) and needs == self._asked:
                 self._write(before, self.needs)  # The same frames need no second note.
-                self._uncounted[before.name] = self.needs
+                self._uncounted[before.name], self._repeated = self.needs, True
                 return
             self._write(save := self._new(unfinished=True), needs)
             earlier, self._uncounted = self._uncounted, {save.name: needs}
-            self.latest, self.needs, self._asked = save, needs, needs
+            self.latest, self.needs, self._asked, self._repeated = save, needs, needs, False
             self._saver = threading.current_thread()
             for name, folders in earlier.items():
                 saves.amend(name, self._with_home(folders), counts=True, unfinished=False)
@@ -114,15 +119,20 @@ class Checkpoints:
         self.moved_on(any_thread=True)
         with self._turn:
             assert self.latest
-            if only_there and self.latest.place is None:
+            if only_there and self.latest.place is None and not self._repeated:
                 self._write(save := self.latest._replace(place=place), self.needs)
                 self.latest = save
             else:
                 self._write(self._new(place=place), self.needs)
 
+    def descend_from(self, runs: Collection[str], parted: Mapping[str, int]) -> None:
+        now, known = time.time_ns(), self.ancestors
+        times = {run: max(parted.get(run, now), known.get(run, 0)) for run in runs}
+        self.ancestors = {run: at for run, at in {**known, **times}.items() if run != self.run}
+
     def resume(self, saved: Saved, needs: Needs) -> None:
         with self._turn:
-            self.ancestors |= saved.runs - {self.run}
+            self.descend_from(saved.runs, saved.parted)
             self._resumed = saved, holds.merged(saved.needs, needs)
 
     def note_resumed(self) -> None:
@@ -139,7 +149,7 @@ class Checkpoints:
             self._take_over(note, ledgers)
             self.moved_on(any_thread=True)
             self.latest, self.needs, self._uncounted[note.name] = note, needs, needs
-            self._resumed = None
+            self._resumed, self._repeated = None, False
 
     def _take_over(self, note: Save, ledgers: list[Ledger]) -> None:
         """Clear up after ended jobs that were resumed from the same checkpoint."""
@@ -158,9 +168,12 @@ class Checkpoints:
 
     def release(self, ledgers: Collection[Ledger], keep: int) -> None:
         """Let go of the checkpoints that `keep` newer ones have replaced."""
-        line = self.ancestors | {self.run}
         with self._turn:
-            mine = [s for s in _all_saves(ledgers, self.run) if s.run in line and s.place is None]
+            found = _all_saves(ledgers, self.run)
+            # A run that saved again after this one had parted from it has a count of its own.
+            went_on = {s.run for s in found if s.noted > self.ancestors.get(s.run, s.noted)}
+            line = {self.run, *self.ancestors} - went_on
+            mine = [save for save in found if save.run in line and save.place is None]
             names = saves.released(mine, self.run, keep)
             for ledger in ledgers:
                 # As read again, in case it was tied to a path in the meantime.

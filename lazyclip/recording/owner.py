@@ -8,7 +8,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -41,9 +41,9 @@ class Owner:
         self._storage = None if buffer is None else weakref.ref(buffer.storage)
         self.siblings: weakref.WeakSet[Owner] = weakref.WeakSet()  # Other recorders of the storage.
         self._scanner = buffer_usage.Scanner(options.reach)
-        self._begin(Statement(self.home, run, buffer is not None), frozenset())
+        self._begin(Statement(self.home, run, buffer is not None), {})
 
-    def _begin(self, statement: Statement, ancestors: frozenset[str]) -> None:
+    def _begin(self, statement: Statement, ancestors: Mapping[str, int]) -> None:
         self.statement, self.run = statement, statement.home.run
         self.writer = Writer(self.options, statement.home)
         self.checkpoints = Checkpoints(self.home, self.run, ancestors)
@@ -80,7 +80,7 @@ class Owner:
         if not joins and len(self.storage):
             needs = self.take_stock(None)
             for lease, _ in (before := self._others_here(needs)):
-                self.checkpoints.ancestors |= lease.adopted | {lease.run}
+                self.checkpoints.descend_from(lease.adopted | {lease.run}, {})
                 self.pruner.folders |= {holds.located(lease.home or self.home)}
             if self.statement.home.lease.place and not before:  # Version 1 left no lease.
                 self.pruner.inherited = set().union(*needs.values())
@@ -131,7 +131,9 @@ class Owner:
 
     def prune_by(self, policy: Policy) -> None:
         self.pruner.policy, self._due = policy, True
-        self.statement.announce(prunes=True, folders=frozenset(self.statement.holders))
+        folders = frozenset(self.statement.holders)
+        # After a fork, its lease may come to replace the only one that names the memmap files.
+        self.statement.announce(prunes=True, folders=folders, place=self._place())
         self.checkpoints.note_resumed()
 
     def tick(self) -> None:
@@ -279,10 +281,11 @@ class Owner:
     def _describe(self, needs: Needs) -> None:
         assert self.checkpoints.latest
         self.saved = Saved(
-            self.checkpoints.ancestors | {self.run},
+            frozenset({self.run, *self.checkpoints.ancestors}),
             self.checkpoints.latest.name,
             {folder: one.intersection(list_segments(folder)) for folder, one in needs.items()},
             buffer_usage.has_assigned_numbers(self.storage),
+            self.checkpoints.ancestors,
         )
 
     def _warn_of_pile(self) -> None:

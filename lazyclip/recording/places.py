@@ -66,7 +66,8 @@ class Place(NamedTuple):
                 continue
             except OSError:
                 return True
-        if self.host != socket.gethostname() and not os.path.isdir(os.path.dirname(self.path)):
+        parents = map(os.path.dirname, paths.candidates(self.path))
+        if self.host != socket.gethostname() and not any(map(os.path.isdir, parents)):
             return True  # It may be on a disk that only that host sees.
         return not replaced and folder not in map(os.path.realpath, paths.candidates(self.folder))
 

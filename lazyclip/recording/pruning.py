@@ -82,7 +82,7 @@ class Pruner:
 
     def _read(self, folders: Iterable[str], ledgers: dict[str, Ledger]) -> None:
         """Add the ledgers of `folders`, and of those that they lead to."""
-        line, unread = self._checkpoints.ancestors | {self._run}, set(folders)
+        line, unread = {self._run, *self._checkpoints.ancestors}, set(folders)
         while unread := unread - ledgers.keys():
             folder = unread.pop()
             ledger = ledgers[folder] = Ledger(folder)

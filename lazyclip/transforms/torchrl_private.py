@@ -17,6 +17,7 @@ from torchrl import data as rl
 from torchrl import envs
 
 from lazyclip._runtime.process import per_process
+from lazyclip.ref import VideoClipRef
 
 # A call that reads rows from a buffer: its thread, and a token of its own.
 Read = tuple[int, object]
@@ -68,6 +69,8 @@ def member_storages(storage: Any) -> Iterable[Any]:
 
 def entries_of(data: Any) -> Mapping[str, Any] | None:
     """The entries of a tensordict, tensorclass or dict, got quickly enough to ask of each row."""
+    if type(data) is VideoClipRef:
+        data = data.__dict__["_tensordict"]
     if type(data) is TensorDict:
         return data._tensordict
     if isinstance(data, dict):
