@@ -163,3 +163,34 @@ def test_a_class_that_is_sent_by_value_as_ray_sends_actors_is_still_watched():
     filled(actor, transform=probe).sample()
 
     assert seen == [1] and actor._sample is before
+
+
+def test_what_pruning_reads_of_a_list_storage():
+    buffer = rl.ReplayBuffer(storage=rl.LazyStackStorage(4))
+    buffer.extend(rows())
+    before = private.listed_items(buffer.storage)
+    buffer.extend(rows()[3:])
+    after = private.listed_items(buffer.storage)
+
+    assert [new is old for new, old in zip(after, before, strict=True)] == [False, *[True] * 3]
+    assert private.entries_of(private.item_reader(buffer.storage)(0))["x"] == 3
+    assert private.write_count(buffer) == 5 and private.storage_of(buffer) is buffer.storage
+    assert list(private.member_storages(rl.StorageEnsemble(buffer.storage))) == [buffer.storage]
+
+
+def test_only_a_memmap_in_the_users_folder_outlasts_its_process(tmp_path):
+    kept = rl.LazyMemmapStorage(4, scratch_dir=tmp_path)
+    assert private.memmap_file(kept) == str(tmp_path / "meta.json")
+    for storage in kept, (temporary := rl.LazyMemmapStorage(4)):
+        storage.set(range(4), rows())
+    kept.load_state_dict(kept.state_dict())
+
+    assert Path(private.memmap_file(kept)).samefile(tmp_path / "meta.json")
+    assert private.memmap_file(temporary) is private.memmap_file(filled().storage) is None
+
+
+def test_a_paused_buffer_gives_the_batches_that_it_has_prefetched():
+    buffer = filled(prefetch=2)
+    buffer.sample()
+    with private.paused(buffer) as prefetched:
+        assert [len(batch) for batch, _ in prefetched] == [2, 2]

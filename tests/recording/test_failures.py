@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -233,6 +234,19 @@ def test_a_folder_that_can_not_be_written_gives_a_clear_error(tmp_path):
     with pytest.raises(lazyclip.VideoAccessError, match="Check the folder"):
         rb.extend(rollout([3]))
     assert not len(rb)
+
+
+def test_the_error_after_the_folder_is_deleted_says_that_rows_may_be_lost(tmp_path):
+    rb, _ = buffer(tmp_path / "videos")
+    rb.extend((steps := rollout([9]))[:4])
+    shutil.rmtree(tmp_path / "videos")
+
+    with pytest.raises(lazyclip.VideoAccessError, match="may have lost their frames") as raised:
+        rb.extend(steps[4:])
+    assert "intact" not in str(raised.value)
+    rb.empty()
+    rb.extend(steps[4:])
+    check(rb[:])
 
 
 def test_a_recorder_leaves_no_descriptors_or_leases_behind(tmp_path):

@@ -2,14 +2,19 @@
 
 import copy
 import gc
+import itertools
+import multiprocessing
 import pickle
 import shutil
+import sys
 import threading
 import time
+import warnings
 
 import pytest
 import torch
 from recording.rollouts import buffer, check, check_windows, rollout, videos
+from recording.training import MOST_FILES, SEGMENT, killed_after, pruned, train
 from tensordict import TensorDict
 from torchrl.data import (
     LazyMemmapStorage,
@@ -22,22 +27,11 @@ from torchrl.data import (
 )
 from torchrl.envs import Compose
 
+import lazyclip
 from lazyclip import DamagedVideoError, RecordVideoTransform, UsageError, VideoNotFoundError
+from lazyclip.recording import buffer_usage
 
-SEGMENT = 20
-# 50 rows, their last observations, the margin kept behind them, and one round of new segments.
-MOST_FILES = 7
-
-
-def pruned(folder, *, keep_checkpoints=None, grace_seconds=None, **options):
-    rb, recorder = buffer(folder, **{"capacity": 50, "segment_frames": SEGMENT, **options})
-    recorder.prune_with(rb, keep_checkpoints=keep_checkpoints, grace_seconds=grace_seconds)
-    return rb, recorder
-
-
-def train(rb, first=1000, episodes=8):
-    for batch in rollout([25] * episodes, first).split(10):
-        rb.extend(batch)
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:The buffer is writing over")
 
 
 @pytest.mark.parametrize("storage", [LazyTensorStorage, LazyMemmapStorage, ListStorage])
@@ -184,112 +178,6 @@ def test_sampled_references_last_for_the_grace_period(tmp_path, monkeypatch):
             learner(rows)
 
 
-def save_and_restore(way, rb, path):
-    """Save `rb`, and return a function that loads the checkpoint into a buffer."""
-    if way == "dumps":
-        rb.dumps(path)
-        return lambda into: into.loads(path) or into
-    if way == "state_dict":
-        torch.save(rb.state_dict(), path)
-        return lambda into: into.load_state_dict(torch.load(path, weights_only=False)) or into
-    saved = pickle.dumps(rb)
-    return lambda into: pickle.loads(saved)
-
-
-@pytest.mark.parametrize("fresh", [False, True])
-@pytest.mark.parametrize("way", ["dumps", "state_dict", "pickle"])
-def test_a_checkpoint_gives_its_exact_pixels_after_more_training(tmp_path, way, fresh):
-    folder = tmp_path / "videos"
-    rb, recorder = pruned(folder)
-    train(rb, 0)
-    saved, load = rb[:]["number"].clone(), save_and_restore(way, rb, tmp_path / "checkpoint")
-    train(rb, episodes=16)
-    recorder.prune()
-    assert len(videos(folder)) <= 2 * MOST_FILES
-
-    for _ in range(2):
-        rb = load(pruned(folder)[0] if fresh else rb)
-        check(rb[:])
-        assert torch.equal(rb[:]["number"], saved)
-        train(rb, 2000)
-        check(rb[:])
-
-
-def test_a_checkpoint_keeps_what_the_windows_of_an_open_episode_come_to_see(tmp_path):
-    rb, recorder = pruned(tmp_path / "videos", offsets=[0, 3])
-    steps = rollout([200])
-    rb.extend(steps[: SEGMENT - 1])
-    rb.dumps(tmp_path / "checkpoint")
-    for batch in steps[SEGMENT - 1 :].split(SEGMENT):
-        rb.extend(batch)
-        rb.sample()
-    recorder.prune()
-    rb.loads(tmp_path / "checkpoint")
-
-    check_windows(rb[:], [0, 3])
-
-
-def test_a_checkpoint_from_before_pruning_began_is_kept(tmp_path):
-    rb, recorder = buffer(tmp_path / "videos", 50, segment_frames=SEGMENT)
-    train(rb, 0, 2)
-    rb.dumps(tmp_path / "checkpoint")
-    recorder.prune_with(rb)
-    train(rb)
-    rb.loads(tmp_path / "checkpoint")
-
-    check(rb[:])
-
-
-def test_only_the_latest_checkpoints_are_kept_if_so_asked(tmp_path):
-    folder = tmp_path / "videos"
-    rb, _ = pruned(folder, keep_checkpoints=2)
-    for number in range(6):
-        train(rb, 300 * number)
-        rb.dumps(tmp_path / str(number))
-    train(rb, 3000)
-    assert len(videos(folder)) <= 4 * MOST_FILES
-
-    for number in 3, 4, 5:  # The last does not count yet.
-        other, _ = buffer(folder, 50)
-        other.loads(tmp_path / str(number))
-        check(other[:])
-    with pytest.raises(VideoNotFoundError, match="keep_checkpoints has released"):
-        other.loads(tmp_path / "2")
-
-
-def test_restarts_from_a_checkpoint_do_not_pile_up(tmp_path):
-    folder = tmp_path / "videos"
-    for restart in range(5):
-        rb, recorder = pruned(folder, keep_checkpoints=1)
-        if restart:
-            rb.loads(tmp_path / "checkpoint")
-            check(rb[:])
-        train(rb, 500 * restart, 4)
-        rb.dumps(tmp_path / "checkpoint")
-        train(rb, 500 * restart + 200, 4)
-        del rb, recorder
-        gc.collect()
-
-    assert len(videos(folder)) <= 2 * MOST_FILES
-
-
-def test_loading_a_checkpoint_does_not_prune_the_run_that_is_still_going(tmp_path):
-    folder = tmp_path / "videos"
-    trainer, _ = pruned(folder)
-    for name in "ab":
-        train(trainer, 0)
-        trainer.dumps(tmp_path / name)
-    train(trainer, 500)
-    other, recorder = pruned(folder, keep_checkpoints=0)
-    other.loads(tmp_path / "b")
-    train(other)
-    recorder.prune()
-
-    check(trainer[:])
-    trainer.loads(tmp_path / "a")
-    check(trainer[:])
-
-
 def test_a_copy_of_the_buffer_keeps_its_frames(tmp_path):
     rb, _ = pruned(tmp_path, keep_checkpoints=0)
     train(rb, 0)
@@ -421,3 +309,138 @@ def test_prune_with_needs_the_recorders_own_buffer(tmp_path):
     for wrong in one, one.storage:
         with pytest.raises(UsageError, match="this very transform"):
             recorder.prune_with(wrong)
+
+
+@pytest.mark.parametrize("how", ["same", "pickle", "clone"])
+def test_ranks_that_were_handed_one_recorder_are_different_owners(tmp_path, how):
+    folder, fork = tmp_path / "videos", multiprocessing.get_context("fork")
+    handed = RecordVideoTransform(folder, in_keys=["pixels"], segment_frames=SEGMENT, codec="delta")
+    gate = fork.Barrier(2, timeout=60)
+
+    def rank(number):
+        copied = {"same": lambda: handed, "clone": handed.clone}
+        recorder = copied.get(how, lambda: pickle.loads(pickle.dumps(handed)))()
+        storage = LazyMemmapStorage(50, scratch_dir=tmp_path / f"rows{number}")
+        rb = ReplayBuffer(storage=storage, transform=recorder)
+        recorder.prune_with(rb, keep_checkpoints=1, grace_seconds=0)
+        for save in range(1 + 3 * number):  # The other's saves must not count against rank 0's.
+            train(rb, 1000 * number + 100 * save, 2)
+            rb.dumps(tmp_path / f"checkpoint{number}")
+        train(rb, 2000 + 500 * number, 4)
+        gate.wait()
+        recorder.prune()
+        gate.wait()
+        check(rb[:])
+        rb.loads(tmp_path / f"checkpoint{number}")
+        check(rb[:])
+
+    ranks = [fork.Process(target=rank, args=(number,)) for number in range(2)]
+    for call in "start", "join":
+        for process in ranks:
+            getattr(process, call)()
+
+    assert [process.exitcode for process in ranks] == [0, 0]
+
+
+@pytest.mark.parametrize("keeps_count", [False, True])
+def test_emptying_frees_disk(tmp_path, keeps_count):
+    rb, _ = pruned(tmp_path)
+    for first in range(0, 600, 60):
+        rb.extend(rollout([50], first))
+        check(rb.sample())
+        rb.empty(empty_write_count=not keeps_count)
+        assert len(videos(tmp_path)) <= 3
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
+def test_assigning_by_index_frees_disk(tmp_path, storage):
+    rb, _ = pruned(tmp_path, storage=storage(20), kind=TensorDictReplayBuffer)
+    rb.extend(rollout([20]))
+    for first in range(100, 400, 30):
+        rb[:] = rb[:].update(rollout([20], first))
+
+    check(rb[:])
+    assert rb[0]["number"] == 370 and len(videos(tmp_path)) <= MOST_FILES
+
+
+def test_a_memmap_storage_keeps_its_frames_until_it_is_deleted(tmp_path):
+    folder, rows = tmp_path / "videos", tmp_path / "rows"
+    killed_after(lambda: train(pruned(folder, storage=LazyMemmapStorage(50, scratch_dir=rows))[0]))
+    theirs = set(videos(folder))
+    rb, recorder = pruned(folder)
+    train(rb, 0, 4)
+    check(recorder(TensorDict.load_memmap(rows)))
+
+    shutil.rmtree(rows)
+    recorder.prune()
+    assert not theirs & set(videos(folder))
+
+
+def test_wrapping_round_without_pruning_warns_once(tmp_path):
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always", lazyclip.LazyClipWarning)
+        train(pruned(tmp_path)[0], episodes=4)
+        rb, _ = buffer(tmp_path, 50, codec="delta")
+        train(rb, episodes=2)
+        check(rb[:])
+        assert not given
+        train(rb, episodes=6)
+
+    assert ["Call recorder.prune_with(buffer)" in str(one.message) for one in given] == [True]
+
+
+def test_pruning_a_list_storage_reads_each_row_once(tmp_path, monkeypatch):
+    rb, recorder = pruned(tmp_path, storage=ListStorage(400), kind=TensorDictReplayBuffer)
+    rb.extend(rollout([400]))
+    recorder.prune()
+    first, read, joined = videos(tmp_path)[0], [], buffer_usage._joined
+    monkeypatch.setattr(buffer_usage, "_joined", lambda refs: read.extend(refs) or joined(refs))
+    train(rb)
+    recorder.prune()
+
+    assert len(read) == 200 and not first.exists()
+
+
+def interrupted(call, after):
+    """Whether Ctrl-C came, as the code of pruning began or left its `after`th function."""
+    events = itertools.count()
+    watched = "owner", "pruning", "leases", "ledger", "holds", "checkpoints", "saves", "session"
+
+    def watch(frame, event, _):
+        name = frame.f_globals.get("__name__", "").removeprefix("lazyclip.recording.")
+        plain = frame.f_code.co_name.isidentifier() and frame.f_code.co_name != "release"
+        if event in ("call", "c_return") and name in watched and plain and next(events) == after:
+            raise KeyboardInterrupt
+
+    sys.setprofile(watch)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:.*checkpoints keep their videos")
+@pytest.mark.parametrize("during", ["extend", "state_dict"])
+def test_ctrl_c_at_any_moment_leaves_pruning_working(tmp_path, during):
+    rb, recorder = pruned(tmp_path, capacity=20, keep_checkpoints=1)
+    batches = (rollout([20], 30 * number) for number in itertools.count())
+    for after in itertools.count(0, 9):
+        rb.extend(next(batches))
+        call = rb.state_dict if during == "state_dict" else lambda: rb.extend(next(batches))
+        if not interrupted(call, after) and after > 50:
+            break
+        check(rb[::5])
+
+    def go_on():
+        for _ in range(3):
+            rb.extend(next(batches))
+            rb.state_dict()
+        recorder.prune()
+
+    (thread := threading.Thread(target=go_on, daemon=True)).start()  # No lock was left held.
+    thread.join(60)
+    assert not thread.is_alive() and len(videos(tmp_path)) <= MOST_FILES
+    check(rb[:])
