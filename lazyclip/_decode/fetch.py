@@ -94,8 +94,9 @@ class Fetch:
             numbers.tolist(), (starts - offset).tolist(), (stops - offset).tolist(), strict=True
         )
         found = inspection.check({n: data[a:b] for n, a, b in places}, self._starts.tolist())
-        unneeded = np.isin(rows["number"], np.setdiff1d(found, self._starts))
-        rows["flags"][unneeded & (rows["flags"] & WANTED == 0)] |= SKIPPED
+        if disposable := set(found).difference(self._starts.tolist()):
+            unneeded = np.isin(rows["number"], list(disposable))
+            rows["flags"][unneeded & (rows["flags"] & WANTED == 0)] |= SKIPPED
         return data, offset
 
     def packets(self, rows: Table) -> Iterator[memoryview]:

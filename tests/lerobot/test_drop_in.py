@@ -4,8 +4,11 @@ import importlib
 import pickle
 import shutil
 import sys
+import tracemalloc
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from lerobot_samples import (
@@ -23,7 +26,7 @@ from lerobot_samples import (
     shown,
 )
 from numbered import draw, run_python
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import lazyclip
 from lazyclip import BackendError, LeRobotReplayBuffer, UsageError
@@ -70,7 +73,9 @@ def assert_same_items(root, rows, **options):
     for pair in zip(mine.__getitems__(rows), other.__getitems__(rows), strict=True):
         assert_same(*pair)
     assert runs_by_loop().total() > runs
-    assert_same(pickle.loads(pickle.dumps(mine))[-1], other[-1])
+    copy = pickle.loads(pickle.dumps(mine))
+    assert_same(copy[-1], other[-1])
+    assert copy.absolute_to_relative_idx == other.absolute_to_relative_idx
     return mine
 
 
@@ -106,6 +111,21 @@ def test_batches_are_lerobots_under_random_augmentation(v30, workers):
 
     for pair in zip(batches(ours), batches(theirs), strict=True):
         assert_same(*pair)
+
+
+@pytest.mark.parametrize("return_uint8", [False, True])
+def test_collating_copies_frames_only_if_the_items_were_changed(v30, return_uint8):
+    def transposed(items):
+        return [type(item)(item, **{TOP_NAME: item[TOP_NAME].mT}) for item in items]
+
+    options = {"delta_timestamps": WINDOWS, "return_uint8": return_uint8}
+    mine, other = (make(v30, **options).__getitems__([9, 70, 3]) for make in (ours, theirs))
+    for change in (list, transposed, lambda items: items[::-1], lambda items: items[:2]):
+        batch = default_collate(change(mine))
+        assert_same(batch, default_collate(change(other)))
+        assert type(batch) is dict and batch[TOP_NAME].is_contiguous()
+        assert (batch[TOP_NAME].data_ptr() == mine[0][TOP_NAME].data_ptr()) == (change is list)
+    assert type(pickle.loads(pickle.dumps(mine[0]))) is dict
 
 
 def test_a_script_keeps_its_start_method(v30):
@@ -203,6 +223,28 @@ def test_an_index_with_gaps_keeps_its_mapping(v30):
     assert dataset.absolute_to_relative_idx == theirs(v30, episodes=[4, 1]).absolute_to_relative_idx
     assert [shown(item[TOP_NAME]) for item in drawn(dataset)] == rows_of(1, 4)
     assert 37 not in dataset.absolute_to_relative_idx
+
+
+def test_nothing_private_or_pickled_grows_with_the_steps(v30):
+    index = np.arange(count := 600_000)
+    columns = {"index": index, "episode_index": index // 100_000, "frame_index": index % 100_000}
+    columns["task_index"] = index * 0
+    for path in data_files(v30):
+        path.unlink()
+    pq.write_table(pa.table(columns), v30 / "data/chunk-000/file-000.parquet")
+    set_column(v30 / EPISODES_30, "length", [100_000] * 6)
+    set_column(v30 / EPISODES_30, "data/file_index", [0] * 6)
+    edit_info(v30, lambda info: info.update(features={n: info["features"][n] for n in columns}))
+    saved = pickle.dumps(ours(v30, episodes=[0, 2, 3, 5]))
+
+    tracemalloc.start()
+    try:
+        later = [pickle.loads(saved), ours(v30, episodes=[0, 2, 3, 5])]
+        rows = [dataset[dataset.absolute_to_relative_idx[500_007]]["index"] for dataset in later]
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert rows == [500_007] * 2 and held < 2 * count and len(saved) < 50_000
 
 
 def test_groots_statistics_see_the_windows_of_the_chosen_episodes(v30):

@@ -16,6 +16,7 @@ from lazyclip._reference.rows import integers, window_at
 from lazyclip._runtime import memory
 from lazyclip._runtime.threads import run_all
 from lazyclip.datasets.drop_in import rows, seam
+from lazyclip.datasets.drop_in.collation import Item
 from lazyclip.datasets.lerobot import layout
 from lazyclip.datasets.lerobot.filters import Runs
 from lazyclip.datasets.lerobot.steps import At, Steps, task_texts
@@ -77,15 +78,26 @@ class DatasetReader(seam.DatasetReader):
             steps = Steps(metadata, selected, videos, names, shared=True, depth_codes=True)
             steps.check_tasks()
             in_table = features.keys() - {*names, *videos}
-            starts = rows.repair_bounds(self._meta, steps, filtered=asked is not None)
-            if asked is not None:  # LeRobot's own methods use this too, as GR00T's statistics do.
-                self._absolute_to_relative_idx = rows.AbsoluteToRelative(starts, steps.lengths)
-            self._opened = _Opened(
-                steps,
-                Runs.of(np.arange(len(selected)), np.zeros_like(selected), steps.lengths),
-                rows.table_order(self.hf_dataset, steps) if in_table else None,
-            )
+            self._attach(steps, rows.table_order(self.hf_dataset, steps) if in_table else None)
+        assert self._opened is not None
         return self._opened
+
+    def _attach(self, steps: Steps, table_order: Ints | None) -> None:
+        lengths, filtered = steps.lengths, self.episodes is not None
+        starts = rows.repair_bounds(self._meta, steps, filtered)
+        if filtered:  # LeRobot's own methods use this too, as GR00T's statistics do.
+            self._absolute_to_relative_idx = rows.AbsoluteToRelative(starts, lengths)
+        runs = Runs.of(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
+        self._opened = _Opened(steps, runs, table_order)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = self._opened and (self._opened.steps, self._opened.table_order)
+        return self.__dict__ | {"_opened": kept, "_absolute_to_relative_idx": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if state["_opened"]:
+            self._attach(*state["_opened"])
 
     def try_load(self) -> bool:
         """False if files are missing, which makes LeRobot download them."""
@@ -144,7 +156,8 @@ class DatasetReader(seam.DatasetReader):
         batch |= pads | self._frames(videos)
         batch["task"] = task_texts(steps.metadata, here.column("task_index")).tolist()
 
-        items = [dict(zip(batch, item, strict=True)) for item in zip(*batch.values(), strict=True)]
+        each = zip(*batch.values(), strict=True)
+        items: list[dict[str, Any]] = [Item(zip(batch, item, strict=True)) for item in each]
         cameras, depths = meta.camera_keys, meta.depth_keys
         for item in items:
             seam.apply_rgb_transforms(item, self._image_transforms, cameras, depths)
