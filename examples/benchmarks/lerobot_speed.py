@@ -4,7 +4,8 @@
 
 It needs LeRobot, and also times its Lance storage if `lerobot[lancedb-convert]` is installed. The
 dataset has three cameras of 640x480 AV1, encoded as LeRobot does. Frames stay uint8, as in
-LeRobot's trainer. Each timing has a process of its own, and an empty cache folder.
+LeRobot's trainer. Each timing has a process of its own, and an empty cache folder. With
+`--scanned`, the videos are indexed first, as they are later in a run or after `lazyclip verify`.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -50,10 +52,8 @@ def samples_per_second(reader, root, policy, size, workers, seconds, floats) -> 
         options |= {"image_transforms": size and v2.Resize(size), "video_backend": "torchcodec"}
         dataset = LeRobotDataset("local/benchmark", root, **options)
     # Lance can't be forked once it has been used, and only the workers use it here.
-    context = "fork" if workers else None
-    batches = iter(
-        DataLoader(dataset, BATCH, True, None, None, workers, multiprocessing_context=context)
-    )
+    loading = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+    batches = iter(DataLoader(dataset, BATCH, shuffle=True, **loading))
     # Workers deliver in turn, so count whole rounds. The first ones open the files.
     rounds = iter(lambda: sum(1 for _ in itertools.islice(batches, max(1, workers))), 0)
     list(itertools.islice(rounds, 3))
@@ -63,9 +63,13 @@ def samples_per_second(reader, root, policy, size, workers, seconds, floats) -> 
     return count * BATCH / elapsed
 
 
-def in_a_process(function, *args):
+def scan(root: Path) -> None:
+    lazyclip.VideoClipRef.from_files(sorted(root.rglob("*.mp4")))
+
+
+def in_a_process(function, *args, cache: Path | None = None):
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["LAZYCLIP_CACHE"] = scratch
+        os.environ["LAZYCLIP_CACHE"] = str(cache or scratch)
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             return pool.submit(function, *args).result()
 
@@ -85,15 +89,19 @@ def main() -> None:
     parser.add_argument("--readers", nargs="+", default=["LeRobot", "Lance", "lazyclip"])
     parser.add_argument("--seconds", type=float, default=3, help="for each timing")
     parser.add_argument("--floats", action="store_true", help="return_uint8=False")
+    parser.add_argument("--scanned", action="store_true", help="index the videos first")
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
     parser.add_argument("--prepare", action="store_true", help="only write the datasets")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     root = in_a_process(make_dataset, args.folder, 4, 6000, (480, 640))
     roots = {"LeRobot": root, "Lance": root.with_name(f"{root.name}-lance"), "lazyclip": root}
     if importlib.util.find_spec("lerobot_lancedb") is None:
         del roots["Lance"]
     elif not roots["Lance"].exists():
         in_a_process(write_lance, root, roots["Lance"])
+    if cache := root.with_name(f"{root.name}-cache") if args.scanned else None:
+        in_a_process(scan, root, cache=cache)
     if args.prepare:
         return
 
@@ -102,8 +110,9 @@ def main() -> None:
         best = {}
         for reader in filter(roots.__contains__, args.readers):
             case = (reader, roots[reader], policy, SIZES[size])
+            timing = (args.seconds, args.floats)
             rates = [
-                in_a_process(samples_per_second, *case, workers, args.seconds, args.floats)
+                in_a_process(samples_per_second, *case, workers, *timing, cache=cache)
                 for workers in args.workers
             ]
             best[reader] = max(rates)
