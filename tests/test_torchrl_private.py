@@ -94,6 +94,13 @@ def test_allocated_rows_are_the_storages_own():
     assert private.allocated_rows(storage)["x"].data_ptr() == storage[:]["x"].data_ptr()
 
 
+def test_the_next_row_goes_round_the_ring():
+    buffer = filled()
+    buffer.extend(rows()[:3])
+    assert private.next_row(buffer.writer) == 3
+    assert private.next_row(rl.ImmutableDatasetWriter()) is None
+
+
 def test_a_pickled_transform_names_its_compose():
     compose = Compose(Transform())
     assert private.pickled_container(compose[0].__getstate__()) is compose

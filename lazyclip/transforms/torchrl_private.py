@@ -44,6 +44,11 @@ def allocated_rows(storage: Any) -> Any:
     return getattr(storage, "_storage", None) if isinstance(storage, rl.TensorStorage) else None
 
 
+def next_row(writer: Any) -> int | None:
+    """The row that a ring's writer fills next. None for another kind of writer."""
+    return int(writer._cursor) if isinstance(writer, rl.RoundRobinWriter) else None
+
+
 def written_rows(storage: Any) -> Any:
     """A view of the rows that a tensor storage holds. None for another kind."""
     if not isinstance(storage, rl.TensorStorage):

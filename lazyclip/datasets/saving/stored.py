@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_tensor_collection
-from torchrl.data import ListStorage, ReplayBuffer, RoundRobinWriter
+from torchrl.data import ListStorage, ReplayBuffer
 
 from lazyclip._index.index import Ints
 from lazyclip.errors import UsageError
 from lazyclip.ref import holds_references
-from lazyclip.transforms import torchrl_refs
+from lazyclip.transforms import torchrl_private, torchrl_refs
 from lazyclip.transforms.augment import AugmentClipTransform
 from lazyclip.transforms.base import BufferTransform, DecodingTransform
 from lazyclip.transforms.decode import DecodeVideoTransform
@@ -109,9 +109,8 @@ class StoredSteps:
 
     def _writer_state(self) -> tuple[int, int]:
         """The next row to be written, and how many steps have been."""
-        if not isinstance(writer := getattr(self._source, "writer", None), RoundRobinWriter):
-            return 0, 0
-        return int(writer.state_dict()["_cursor"]), int(self._source.write_count)
+        row = torchrl_private.next_row(getattr(self._source, "writer", None))
+        return (0, 0) if row is None else (row, int(self._source.write_count))
 
     def refuse_change(self) -> None:
         if self._writer_state() != self._writes:
