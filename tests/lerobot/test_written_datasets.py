@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal as same
 from writing import recorded
 from writing.recorded import all_numbers, converted, frames, read_back
 
-from lazyclip import save_lerobot
+from lazyclip import load_lerobot, save_lerobot
 
 pytest.importorskip("lerobot.configs")
 
@@ -143,3 +143,10 @@ def test_lerobots_tools_merge_and_cut_a_dataset_with_final_frames(tmp_path):
     for dataset, expected in ((twice, [*n, *n]), (cut, n[n // 100 != 1].tolist())):
         pixels = torch.stack([dataset[row][FRONT] for row in range(len(dataset))])
         assert numbers(pixels * 255) == expected
+        # Their copies have no meta/lazyclip.json, so no spare frame is taken for an observation.
+        steps = load_lerobot(dataset.root, transitions=True, last_step="drop")
+        camera = ("observation", "image", "agentview_image")
+        following = [number + 1 for number in numbers(steps[camera].decode())]
+        assert numbers(steps["next", *camera].decode()) == following
+        assert not (dataset.root / "meta/lazyclip.json").exists()
+        assert len(load_lerobot(dataset.root, transitions=True)) < len(dataset)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ from lazyclip import (
     load_lerobot,
 )
 from lazyclip._runtime.threads import default_threads
-from lazyclip.datasets.writing import coding, parts, plan, statistics
+from lazyclip.datasets.writing import check, coding, parts, plan, statistics, writer
 
 N = all_numbers()
 FRONT = "observation.images.agentview_image"
@@ -297,6 +298,35 @@ def test_wrong_video_is_caught_by_decoding(tmp_path, monkeypatch, lossless, chan
     with pytest.raises(DamagedVideoError, match=message):
         converted(source, lossless=lossless)
     assert is_no_dataset(tmp_path / "converted")
+
+
+@pytest.mark.parametrize(
+    "count, interval", [(1, 4), (15, 4), (1001, 4), (1001, 1), (500, 2**31 - 1)]
+)
+def test_the_frames_that_are_compared_need_every_packet(count, interval):
+    rows, weights = check.compared_rows(count, interval)
+    decoded = {n for row in rows.tolist() for n in range(row - row % interval, row + 1)}
+    assert decoded == set(range(count)) and weights.sum() == pytest.approx(count, rel=0.3)
+
+
+def test_the_quality_of_a_long_episode_is_estimated_closely(tmp_path):
+    got = converted(recorded.aloha(tmp_path / "aloha", [300]), lossless=False, cameras=["cam_high"])
+    error = (
+        (got.rows[name := "observation.images.cam_high"] - 1.0 * frames(range(300))) ** 2
+    ).mean()
+    assert got.report.psnr[name] == pytest.approx(10 * np.log10(255**2 / error), abs=0.5)
+
+
+def test_progress_counts_every_episode_in_each_stage(lift, monkeypatch):
+    amounts = {}
+    monkeypatch.setattr(
+        writer, "progress", lambda label, *_: nullcontext(amounts.setdefault(label, []).append)
+    )
+    converted(lift)
+    assert {label: sum(a) for label, a in amounts.items()} == {
+        "Encoding": 3,
+        "Packing and checking": 3,
+    }
 
 
 def test_statistics_equal_numpys_across_files(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal as same
 from PIL import Image
 from recorded import LENGTHS, all_numbers, converted, depths, frames, through_jpeg, vectors
 
-from lazyclip import InvalidVideoError, UsageError
+from lazyclip import InvalidVideoError, UsageError, load_lerobot
 
 BRIDGE = TESTS.parent.parent / "shared" / "rlds" / "bridge_dataset"
 N = all_numbers()
@@ -222,6 +222,10 @@ def test_minari_equals_what_minari_reads(tmp_path, monkeypatch, data_format, jpe
     same(got.rows["next.info.lives"], vectors(N + 1, 2))
     same(got.rows["next.done"], LAST)
     assert got.tasks == [f"go{n // 100}" for n in N] and not got.notes
+    following = load_lerobot(got.report.root, transitions=True)["next"]
+    pixels = following["observation", "image", "front"].decode().movedim(1, 3)
+    same(pixels, np.concatenate([e.observations["front"][1:] for e in episodes]))
+    same(following["terminated"][:, 0], N == 4)
 
 
 def test_minari_with_only_gray_pixels(tmp_path, monkeypatch):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from lazyclip.datasets.writing.columns import Feature
 from lazyclip.errors import DamagedVideoError
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_FEWEST_SAMPLED = 16
 
 
 def refusal(what: str, cause: str) -> DamagedVideoError:
@@ -34,38 +37,62 @@ def open_written(path: Path, frames: int, fps: float) -> Video:
     return video
 
 
-def squared_error(
-    video: Video, first: int, feature: Feature, probes: np.ndarray, checksums: list[int], what: str
-) -> float:
-    """Decode an episode's clip, which starts at frame `first`, and return its mean squared error.
+class Clip(NamedTuple):
+    """One camera's frames of one episode, in a written video."""
 
-    With `checksums` it must be exact.
+    name: str
+    video: Video
+    first: int
+    feature: Feature
+
+    def decoded(self, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Blocks of `[N, H, W, 3]` frames, each with its place in `rows`."""
+        # A multiple of the usual keyframe interval, so that no frame is decoded twice.
+        height, width, _ = self.feature.shape
+        reader, step = Reader(), 8 * -(-pixels.block_length(3 * height * width) // 8)
+        for start in range(0, len(rows), step):
+            wanted = self.first + rows[span := slice(start, start + step)]
+            (frames,) = reader.read([Request([self.video], np.zeros_like(wanted), wanted)])
+            yield span, frames.numpy().transpose(0, 2, 3, 1)
+
+
+def refuse_inexact(clip: Clip, checksums: list[int]) -> None:
+    for span, block in clip.decoded(np.arange(len(checksums))):
+        if parts.checksums(block[..., : clip.feature.shape[2]]) != checksums[span]:
+            raise refusal(clip.name, "is not exact")
+
+
+def compared_rows(count: int, keyframe_interval: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of a lossy clip to compare, and how many rows each stands for.
+
+    Turning a frame into RGB costs more than decoding it. The last frame of a group depends on all
+    the others, so with each of those and a sample of the rest, every frame is still decoded.
     """
-    count, reader = len(probes), Reader()
-    places = parts.probe_places(count, feature)
-    # The decoded values at each frame's places: in the frame before it, itself and the one after.
-    found = np.zeros((3, count, places.shape[1], 3), np.uint8)
-    # Whole groups of pictures, and enough of them for the threads.
-    step = 32 * -(-pixels.block_length(3 * feature.shape[0] * feature.shape[1]) // 32)
-    for start in range(0, count, step):
-        rows = np.arange(start, min(count, start + step))
-        (frames,) = reader.read([Request([video], np.zeros_like(rows), first + rows)])
-        block = frames.numpy().transpose(0, 2, 3, 1)
-        if checksums:
-            if parts.checksums(block[..., : feature.shape[2]]) != checksums[start : start + step]:
-                raise refusal(what, "is not exact")
-            continue
-        for side, shift in enumerate((1, 0, -1)):
-            near = np.clip(rows + shift, 0, count - 1)
-            found[side, near] = parts.probe(block, places[near])
-    if checksums:
-        return 0.0
-    given = np.broadcast_to(probes, found.shape[1:]).astype(np.float32)
+    chance = np.full(count, min(1, max(1 / 16, _FEWEST_SAMPLED / count)))
+    chance[keyframe_interval - 1 :: keyframe_interval] = chance[-1] = 1
+    rows = np.flatnonzero(np.random.default_rng(count).random(count) < chance)
+    return rows, 1 / chance[rows]
+
+
+def squared_error(clip: Clip, probes: np.ndarray, keyframe_interval: int) -> float:
+    """The mean squared error of a lossy clip, which must show the source's frames in step."""
+    count = len(probes)
+    rows, weights = compared_rows(count, keyframe_interval)
+    # Each frame is compared with the source's frame before it, its own, and the one after.
+    near = np.clip(rows + np.array([[-1], [0], [1]]), 0, count - 1)
+    places = parts.probe_places(count, clip.feature)[near]
+    found = np.empty((*places.shape, 3), np.uint8)
+    for span, block in clip.decoded(rows):
+        for side in range(3):
+            found[side, span] = parts.probe(block, places[side, span])
+    given = np.broadcast_to(probes[near], found.shape).astype(np.float32)
     errors = found - given
     # Luma, because fine colour detail is lost by design.
-    before, own, after = ((errors @ _LUMA) ** 2).mean(2)
-    if own.mean() > 400 + (given @ _LUMA).var():
-        raise refusal(what, "does not show the source's frames")
-    if count > 2 and own[1:-1].mean() > 40 + 4 * min(before[1:-1].mean(), after[1:-1].mean()):
-        raise refusal(what, "is a frame out of step")
-    return float((errors[1] ** 2).mean())
+    luma = ((errors @ _LUMA) ** 2).mean(2)
+    if luma[1].mean() > 400 + (given[1] @ _LUMA).var():
+        raise refusal(clip.name, "does not show the source's frames")
+    if (inner := (rows > 0) & (rows < count - 1)).any():
+        before, own, after = luma[:, inner].mean(1)
+        if own > 40 + 4 * min(before, after):
+            raise refusal(clip.name, "is a frame out of step")
+    return float(np.average((errors[1] ** 2).mean((1, 2)), weights=weights))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ import numpy as np
 
 from lazyclip._io import files
 from lazyclip._io.journal import drafting
+from lazyclip._runtime.threads import run_all
+from lazyclip._sources.frame_source import Video
 from lazyclip.datasets.writing import check, coding, columns, parts, pixels, statistics
 from lazyclip.datasets.writing.columns import DEPTH, NUMBERS, TEXT, VIDEO
 from lazyclip.datasets.writing.episode import BOOKKEEPING, OBSERVATION
@@ -46,48 +50,73 @@ class Packer:
         videos, rate = self._plan.of_kind(VIDEO), self._options.rate
         frames = [member.summary.length + member.summary.has_final for member in self._members]
         firsts = np.cumsum([0, *frames]).tolist()
-        errors = dict.fromkeys(videos, 0.0)
+        errors = np.zeros((len(self._members), len(videos)))
         with ExitStack() as drafts:
             paths = {name: self._draft(drafts, VIDEO_PATH, video_key=name) for name in videos}
-            self._write(self._draft(drafts, DATA_PATH), paths, firsts)
+            self._write_videos(paths)
             written = {n: check.open_written(paths[n], firsts[-1], float(rate)) for n in videos}
-            for member, first in zip(self._members, firsts, strict=False):
-                with zipfile.ZipFile(self._folder / member.part) as archive:
-                    part = parts.Part(archive)
-                    for name, feature in videos.items():
-                        known = part.values(name), part.checksums[name]
-                        what = f"{name} of {member.source}"
-                        error = check.squared_error(written[name], first, feature, *known, what)
-                        errors[name] += error * member.summary.length
+
+            def check_member(position: int) -> None:
+                errors[position] = self._check(self._members[position], written, firsts[position])
                 advance(1)
-            self._pa.parquet.write_table(self._metadata(), self._draft(drafts, EPISODES_PATH))
-        totals = {f"{name}/error": np.array(error) for name, error in errors.items()}
+
+            # The tables need the GIL and decoding does not, so they share the cores well.
+            tables = self._draft(drafts, DATA_PATH), self._draft(drafts, EPISODES_PATH)
+            tasks: list[Callable[[], None]] = [partial(self._write_tables, *tables, firsts)]
+            tasks += [partial(check_member, position) for position in range(len(self._members))]
+            run_all(operator.call, tasks)
+        totals = {f"{name}/error": sum_ for name, sum_ in zip(videos, errors.sum(0), strict=True)}
         for name, moments in self._moments.items():
             totals |= {f"{name}/{stat}": values for stat, values in moments.items()}
             totals[f"{name}/sample"] = np.concatenate(self._samples[name])
         return totals
 
+    def _check(self, member: Member, videos: dict[str, Video], first: int) -> list[float]:
+        """For each video, the sum of the mean squared errors of the episode's rows."""
+        errors = dict.fromkeys(videos, 0.0)
+        with self._part(member) as part:
+            for name, video in videos.items():
+                what = f"{name} of {member.source}"
+                clip = check.Clip(what, video, first, self._plan.features[name])
+                if part.checksums[name]:
+                    check.refuse_inexact(clip, part.checksums[name])
+                else:
+                    interval = self._options.keyframe_interval
+                    errors[name] = check.squared_error(clip, part.values(name), interval)
+        return [error * member.summary.length for error in errors.values()]
+
     def _draft(self, drafts: ExitStack, template: str, **fields: str) -> Path:
         return drafts.enter_context(drafting(self._root / template.format(**self._place, **fields)))
 
-    def _write(self, table_path: Path, video_paths: dict[str, Path], firsts: list[int]) -> None:
+    @contextmanager
+    def _part(self, member: Member) -> Iterator[parts.Part]:
+        with zipfile.ZipFile(self._folder / member.part) as archive:
+            yield parts.Part(archive)
+
+    def _write_videos(self, paths: dict[str, Path]) -> None:
         with ExitStack() as stack:
-            muxers, table = {}, None
-            for name, path in video_paths.items():
+            muxers = {}
+            for name, path in paths.items():
                 setup = self._options.setup(name, self._plan.features[name])
                 muxers[name] = stack.enter_context(coding.muxing(path, setup, self._options.rate))
-            for member, first in zip(self._members, firsts, strict=False):
-                with zipfile.ZipFile(self._folder / member.part) as archive:
-                    part = parts.Part(archive)
-                    self._list(member, first)
+            for member in self._members:
+                with self._part(member) as part:
                     for name, muxer in muxers.items():
                         for packet in part.packets(name):
                             muxer.append(*packet)
+
+    def _write_tables(self, rows_path: Path, episodes_path: Path, firsts: list[int]) -> None:
+        with ExitStack() as stack:
+            table = None
+            for member, first in zip(self._members, firsts, strict=False):
+                self._list(member, first)
+                with self._part(member) as part:
                     for rows in self._rows(member, part):
                         if table is None:
-                            table = self._pa.parquet.ParquetWriter(table_path, rows.schema)
+                            table = self._pa.parquet.ParquetWriter(rows_path, rows.schema)
                             stack.enter_context(table)
                         table.write_table(rows)
+        self._pa.parquet.write_table(self._metadata(), episodes_path)
 
     def _list(self, member: Member, first_frame: int) -> None:
         length, rate = member.summary.length, self._options.rate
