@@ -14,6 +14,7 @@ from lazyclip._io.files import read_json
 from lazyclip.datasets.importers import arrays, tfrecord
 from lazyclip.datasets.importers.arrays import Rows
 from lazyclip.datasets.importers.source import Reading, Source, only, stamp, unreadable
+from lazyclip.datasets.writing import pixels
 from lazyclip.datasets.writing.episode import Entry, Episode
 from lazyclip.errors import InvalidVideoError
 
@@ -131,7 +132,8 @@ def _load(
         elif image:
             decode = _float_image if image.get("dtype") == "float32" else arrays.decode_image
             # Floats of one channel are distances, or something else that must stay exact.
-            named = short + "_depth" * (decode is _float_image and "depth" not in short.lower())
+            unmarked = decode is _float_image and not pixels.is_depth(short)
+            named = "_".join([short, "depth"]) if unmarked else short
             arrays.add_images(episode, named, Rows.of(values), decode)
         elif short != name and values.dtype != object:
             arrays.add_observation(episode, short, Rows.of(values))
