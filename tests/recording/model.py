@@ -413,6 +413,12 @@ class World:
 
     def resumed(self, buffer, checkpoint):
         self.latest[buffer], running = None, self.running() - {buffer.storage}
+        attempts = {
+            n.buffer for n in self.may if n.resumed and n.checkpoint.time == checkpoint.time
+        }
+        for note in [n for n in self.may if n.buffer in attempts and n.buffer not in self.buffers]:
+            if note.checkpoint.way == "cut short":  # It might be whole, so this job takes it over.
+                self.may.append(replace(note, buffer=buffer, noted=next(self.names)))
         for notes in self.must, self.may:
             same = [note for note in notes if note.checkpoint.time == checkpoint.time]
             counts = (any if notes is self.must else all)(note.counts for note in same)
