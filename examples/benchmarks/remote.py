@@ -26,7 +26,7 @@ from typing import NamedTuple
 
 import torch
 from footage import DEFAULT_FOLDER
-from sampling import KEYS, torchrl_reader, with_transform
+from sampling import KEYS, in_buffer, torchrl_reader
 from workloads import WORKLOADS, Workload, machine
 
 import lazyclip
@@ -115,12 +115,12 @@ def measure(workload: Workload, args: argparse.Namespace) -> dict[str, Cost]:
 
         def ours(sources):
             transform = lazyclip.DecodeVideoTransform(in_keys=KEYS)
-            return with_transform(lazyclip.VideoClipRef, transform, sources)
+            return in_buffer(lazyclip.VideoClipRef, transform, sources, workload.frames)
 
         readers = {"lazyclip, local files": ours(paths), "lazyclip": ours(urls)}
         if not args.no_torchrl:
-            readers["TorchRL"] = torchrl_reader(urls, "cpu", 8)
-            readers["TorchRL, all open"] = torchrl_reader(urls, "cpu", len(urls))
+            readers["TorchRL"] = torchrl_reader(urls, workload.frames, "cpu", 8)
+            readers["TorchRL, all open"] = torchrl_reader(urls, workload.frames, "cpu", len(urls))
         costs: dict[str, list[Cost]] = {name: [] for name in readers}
         for seed in range(args.batches + 1):
             batch, expected = workload.batch(seed), None

@@ -157,12 +157,14 @@ class Statement:
         home = self.home.folder
         stated = self.home.announce(segments=needs.get(home, frozenset()), **changes)
         shared = self.home.lease._replace(tracks={})._asdict()
+        place = shared.pop("place")
         holders = {home: self.home}
         for folder in filter(os.path.isdir, {*needs, *folders} - {home}):
             holder = holders[folder] = self.holders.get(folder) or LeaseHolder(
                 folder, self.home.lease
             )
-            done = holder.announce(**shared | {"segments": needs.get(folder, frozenset())})
+            here = {"segments": needs.get(folder, frozenset())}
+            done = holder.announce(**shared | here, place=place and place._replace(folder=folder))
             stated &= done or not holds.writable(folder)
         left, self.holders = self.holders, holders
         for folder in left.keys() - holders.keys():

@@ -422,9 +422,11 @@ class World:
         for notes in self.must, self.may:
             same = [note for note in notes if note.checkpoint.time == checkpoint.time]
             counts = (any if notes is self.must else all)(note.counts for note in same)
-            if notes is self.must:  # The claims of earlier attempts pass to this one.
-                over = {n for n in same if n.resumed and n.buffer.storage not in running}
-                notes[:] = [note for note in notes if note not in over]
+            # The claims of earlier attempts pass to this one, and leave the count of their lines.
+            for note in [n for n in same if n.resumed and n.buffer.storage not in running]:
+                note.counts = False
+                if notes is self.must:
+                    notes.remove(note)
             tied = any(note.tied for note in same)
             notes.append(Note(checkpoint, buffer, next(self.names), True, counts, tied))
         self.last_needs[buffer] = self.may[-1].needs
