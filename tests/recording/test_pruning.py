@@ -376,6 +376,22 @@ def test_a_memmap_storage_keeps_its_frames_until_it_is_deleted(tmp_path):
     assert not theirs & set(videos(folder))
 
 
+def test_a_deleted_memmap_storage_lets_go_of_frames_in_other_folders(tmp_path):
+    folder, rows = tmp_path / "videos", tmp_path / "rows"
+    rb, recorder = pruned(folder)
+    train(rb)
+    lent, references = set(videos(folder)), rb.storage[:].clone()
+    storage = LazyMemmapStorage(50, scratch_dir=rows)
+    killed_after(lambda: pruned(tmp_path / "other", storage=storage)[0].extend(references))
+    train(rb)
+    recorder.prune()
+    check(recorder(TensorDict.load_memmap(rows)))
+
+    shutil.rmtree(rows)
+    recorder.prune()
+    assert not lent & set(videos(folder))
+
+
 def test_wrapping_round_without_pruning_warns_once(tmp_path):
     with warnings.catch_warnings(record=True) as given:
         warnings.simplefilter("always", lazyclip.LazyClipWarning)
