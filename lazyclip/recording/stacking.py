@@ -49,6 +49,13 @@ def _overlaps(pair: Pair, stacking: Stacking) -> bool:
     return earlier[:, 1:].tobytes() == later[:, :-1].tobytes()
 
 
+def _is_proof(later: np.ndarray, stacking: Stacking) -> bool:
+    """Channels overlap by chance where they are alike, as when a red ball leaves a gray scene."""
+    shared = _as_frames(later, stacking)[:, :-1]
+    shared = shared.swapaxes(0, 1) if stacking.depth > 2 else shared.ravel()
+    return shared[1:].tobytes() != shared[:-1].tobytes()
+
+
 def _squared_errors(pair: Pair, stacking: Stacking) -> np.ndarray:
     """Of the later frames against the earlier ones: shifted by one, and in place."""
     earlier, later = (_as_frames(observation, stacking) for observation in pair)
@@ -75,6 +82,7 @@ class StackFinder:
         self._rows_to_wait = self._pairs = 0
         self._errors = np.zeros((len(self._candidates), 2))  # Summed over the pairs of a look.
         self._votes: Counter[Stacking] = Counter()
+        self._proofs: set[Stacking] = set()
         self._begun = False
 
     def _neighbours(self, lanes: list[Lane], camera: int) -> Iterator[Pair]:
@@ -99,13 +107,14 @@ class StackFinder:
             self._pairs += 1
             fitting = [stacking for stacking in self._candidates if _overlaps(pair, stacking)]
             self._votes.update(fitting[:1])
+            self._proofs.update(s for s in fitting[:1] if _is_proof(pair[1], s))
             if not fitting and pair[0].dtype.kind == "f":
                 self._errors += [_squared_errors(pair, s) for s in self._candidates]
         seen = lanes[0].seen[camera]
-        if self._votes:
-            best = max(self._votes, key=lambda s: (self._votes[s], s.depth))
+        if self._proofs or (self._votes and not self._begun):
+            best = max(self._proofs or self._votes, key=lambda s: (self._votes[s], s.depth))
             if not self.proven or not self._votes[self.stacking]:
-                self.stacking, self.proven = best, True
+                self.stacking, self.proven = best, bool(self._proofs)
         elif not self._begun and not self._pairs:
             # Three equal channels are more likely a gray picture.
             guesses = (s for s in self._candidates if seen[0].shape[s.axis] != 3)
@@ -118,4 +127,4 @@ class StackFinder:
                 self.overlap_lost |= self.proven or bool((shifted < in_place / 4).any())
                 self.stacking = self.stacking if self.proven else Stacking()
             self._rows_to_wait, self._pairs, self._errors[:] = _ROWS_BETWEEN, 0, 0
-            self._votes, self._earlier = Counter(), []
+            self._votes, self._proofs, self._earlier = Counter(), set(), []

@@ -416,3 +416,16 @@ def test_any_mixture_of_stacks_is_exact(tmp_path, seed):
         steps["traj_ids"] = rng.integers(seed % 3, size=count)
     with warnings.catch_warnings(action="ignore"):
         cost(tmp_path, steps.split(int(rng.integers(1, 20))), segment_frames=32, max_streams=3)
+
+
+@pytest.mark.parametrize("offsets", [None, [0]])
+@pytest.mark.parametrize("first", [0, 2])
+def test_colours_that_overlap_by_chance_are_no_stack(tmp_path, first, offsets):
+    seen = (torch.arange(64.0).view(8, 8) / 255).repeat(600, 3, 1, 1)
+    for step in range(600):
+        seen[step, 0, step % 8, 0] += step % 7 != 3  # A red ball that blinks, in a gray scene.
+    rb = buffer(tmp_path, codec="delta", offsets=offsets)[0]
+    for batch in steps_of(seen[first:]).split(20):
+        rb.extend(batch)
+
+    assert torch.equal(rb[:]["pixels"].view(-1, 3, 8, 8), seen[first:-1])
