@@ -249,7 +249,7 @@ class Steps:
         data = self.given.held_back()
         if data is None or any(data.get(key, None) is None for key in self.keys):
             return None
-        cameras, lanes = _Grid(data).lanes(self.keys, None)
+        cameras, lanes = _Grid(data).lanes(self.keys, self.given.traj_key)
         return lanes if (cameras, len(lanes)) == (self.cameras, len(self.lanes)) else None
 
     def as_given(self, key: NestedKey, rows: Sequence[tuple[int, ...]]) -> list[np.ndarray]:

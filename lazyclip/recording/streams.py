@@ -268,6 +268,11 @@ class Plan:
         place = self._later(number, step)
         return place and self._formats[camera].frames(place[0].seen[camera][place[1]])
 
+    def _crosses(self, number: int, step: int, last: int) -> bool:
+        """Whether a lane's steps from `step` to `last` have several trajectory ids."""
+        places = filter(None, (self._later(number, at) for at in range(step, last + 1)))
+        return len({lane.trajectories[at] for lane, at in places if lane.trajectories}) > 1
+
     def _leads_to(self, stack: Stack, number: int, step: int, camera: int) -> bool:
         """Whether `stack` is the observation right after that of a lane's `step`."""
         lane, at = self._later(number, step) or (None, 0)
@@ -284,19 +289,15 @@ class Plan:
         if lane.ahead is None:
             ahead = 1 if len(stack) == 1 else self._search(line, now, stack, number, step, camera)
         elif (ahead := max(int(lane.ahead[step]), 1)) > 1:
-            last, ids = step + ahead - 1, lane.trajectories
+            last = step + ahead - 1
             missing = any(
                 at not in line.known for at in range(now + 1, now + ahead - len(stack) + 1)
             )
-            # On flattened environments, an n-step transform reaches into the next one's steps.
-            crosses = bool(
-                ids
-                and last < len(ids)
-                and ids[step] != ids[last] == ids[min(last + 1, len(ids) - 1)]
-            )
-            if (missing or crosses) and self._leads_to(stack, number, last, camera):
-                belongs = not crosses
-                for later in range(1, ahead * belongs):
+            if self._crosses(number, step, last):
+                # On flattened environments, an n-step transform reaches into another's steps.
+                belongs = not (self._steps.held_back or self._leads_to(stack, number, last, camera))
+            elif missing and self._leads_to(stack, number, last, camera):
+                for later in range(1, ahead):
                     between = self._seen(number, step + later, camera)
                     if between is None or not line.agrees(now + later, between):
                         break

@@ -80,6 +80,18 @@ def test_so_do_those_of_several_environments(tmp_path, where, ids):
     assert not padded_rows(rows) and not padded_rows(rows, NEXT, rows["steps_to_next_obs"])
 
 
+@pytest.mark.parametrize("size", [1, 2, 7])
+def test_n_step_returns_over_flattened_environments_never_join_them(tmp_path, size):
+    recorder = RecordVideoTransform(tmp_path, in_keys=["pixels"], offsets=[1, 2], codec="delta")
+    steps = torch.stack([rollout([14], 100 * env) for env in range(3)])
+    batches = [batch.reshape(-1) for batch in steps.split(size, 1)]
+    rows = with_returns(batches, 3, "transform", recorder)[:]
+
+    real, asked = ~rows["pixels_is_pad"], rows["number"][:, None] + torch.tensor([1, 2])
+    assert torch.equal(rows["pixels"][real], frames(asked)[real])
+    assert real.any() or size < 7
+
+
 @pytest.mark.parametrize("size", [1, 4, 50])
 def test_n_step_rows_that_were_made_elsewhere_are_never_wrong(tmp_path, size):
     steps = with_returns([rollout([20, 12])], 3, "collector")[:]
