@@ -38,7 +38,7 @@ def mend_rows(storage: Any, *, keep_assigned: bool) -> bool:
             warnings.warn(
                 f"Rows {frame_ranges(np.array(sorted(rows)), _RANGES_LISTED)} of the storage were "
                 f"being written as it was saved, or as its process was killed. {result}. "
-                "To replace them, assign other rows: buffer[rows] = buffer[other_rows].",
+                "To replace them: buffer.storage[rows] = buffer.storage[other_rows].",
                 LazyClipWarning,
                 stacklevel=2,
             )

@@ -89,7 +89,7 @@ def test_a_row_beyond_mending_is_named_on_loading_and_can_be_replaced(written, t
     with pytest.warns(LazyClipWarning, match="Rows 3.4 of .* point at no frame"):
         rb.loads(tmp_path / "checkpoint")
 
-    rb[3:5] = rb[5:7]
+    rb.storage[3:5] = rb.storage[5:7]
     check(rb[:])
 
 
