@@ -42,6 +42,10 @@ class Lru(Generic[V]):
             while self.weight > self.capacity and self._items:
                 self.weight -= self._items.popitem(last=False)[1][1]
 
+    def discard(self, key: Hashable) -> None:
+        with _lock():
+            self.weight -= self._items.pop(key, (None, 0))[1]
+
     def clear(self) -> None:
         with _lock():
             self._items.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -49,6 +50,8 @@ class Recording(FrameSource):
         self._track = track_at(address)
         self._token = object()
         self._known = 0
+        self._loaded: dict[int, str] = {}  # The path of each segment that was cached.
+        self._sweep_at = 2
 
     @property
     def name(self) -> str:
@@ -65,8 +68,9 @@ class Recording(FrameSource):
             return known
         for folder in paths.candidates(self._track.folder):
             folder_lock.enter(folder)
+            path = self._track._replace(folder=folder).path(number)
             try:
-                segment = _load(self._track._replace(folder=folder).path(number), self._track.fps)
+                segment = _load(path, self._track.fps)
                 break
             except VideoNotFoundError:
                 continue
@@ -80,7 +84,17 @@ class Recording(FrameSource):
             segment.token = known.token
         _segments().put((self._token, number), segment, 2048 + 20 * len(segment.index))
         self._known = max(self._known, number * self._track.segment_frames + len(segment.index))
+        self._loaded[number] = path
+        if len(self._loaded) >= self._sweep_at:
+            self._forget_pruned()
         return segment
+
+    def _forget_pruned(self) -> None:
+        for number, path in self._loaded.copy().items():
+            if not os.path.exists(path + INDEX):
+                _segments().discard((self._token, number))
+                self._loaded.pop(number, None)
+        self._sweep_at = len(self._loaded) * 3 // 2 + 1
 
     def _holding(self, frame: int) -> _Segment:
         number, place = divmod(frame, self._track.segment_frames)

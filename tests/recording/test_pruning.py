@@ -29,6 +29,7 @@ from torchrl.envs import Compose
 
 import lazyclip
 from lazyclip import DamagedVideoError, RecordVideoTransform, UsageError, VideoNotFoundError
+from lazyclip._sources.recording import _segments
 from lazyclip.recording import buffer_usage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:The buffer is writing over")
@@ -42,6 +43,16 @@ def test_disk_use_stays_bounded_as_the_ring_wraps(tmp_path, storage):
         check(rb[:])
         assert len(videos(tmp_path)) <= MOST_FILES
     assert len(list(tmp_path.glob("*.idx"))) == len(videos(tmp_path))
+
+
+def test_the_indexes_of_pruned_segments_leave_memory(tmp_path):
+    rb, _ = pruned(tmp_path)
+    cache = _segments()
+    cache.clear()
+    for batch in rollout([25] * 40).split(10):
+        rb.extend(batch)
+        check(rb[:])
+        assert 0 < cache.weight <= 2 * MOST_FILES * (2048 + 20 * SEGMENT)
 
 
 def test_nothing_is_deleted_unless_asked(tmp_path):
