@@ -335,9 +335,7 @@ def test_hindsight_goals_are_those_of_raw_pixels(tmp_path, storage):
     assert len(set(numbers(samples[1]["desired_goal"]))) > 10
 
 
-@pytest.mark.parametrize(
-    ("storage", "join"), [(ListStorage, list), (LazyStackStorage, lazy_stack)], ids=str
-)
+@pytest.mark.parametrize(("storage", "join"), [(ListStorage, list), (LazyStackStorage, lazy_stack)])
 @pytest.mark.parametrize("offsets", [None, [-1, 0]])
 def test_trajectories_of_unequal_length(tmp_path, storage, join, offsets):
     parts = [rollout([length], 100 * length, ids=False) for length in (3, 7, 1)]
