@@ -144,7 +144,8 @@ class Owner:
         if storage is None or self._turn.locked():
             return
         count = torchrl_private.write_count(self.buffer)
-        if not (prunes or self._warned) and count > max(storage.max_size, self._loaded_count):
+        wraps = self._changed and count > max(storage.max_size, self._loaded_count)
+        if wraps and not (prunes or self._warned):
             self._warn_of_wrapping()
         if not (prunes or self.statement.needs() or self.statement.home.lease.saving):
             return

@@ -471,3 +471,18 @@ def test_ctrl_c_at_any_moment_leaves_pruning_working(tmp_path, during):
     thread.join(60)
     assert not thread.is_alive() and len(videos(tmp_path)) <= MOST_FILES
     check(rb[:])
+
+
+def test_a_fork_that_only_samples_is_not_told_to_prune(tmp_path):
+    rb, _ = pruned(tmp_path)
+    rb.extend(rollout([30]))
+    rb.extend(rollout([30], 100))
+
+    def sample():
+        warnings.simplefilter("error", lazyclip.LazyClipWarning)
+        check(rb.sample())
+
+    worker = multiprocessing.get_context("fork").Process(target=sample)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
