@@ -22,11 +22,11 @@ from lazyclip._reference.rows import group_rows
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
-from lazyclip.datasets.lerobot import load_lerobot
+from lazyclip.datasets.episodes import observed
 from lazyclip.datasets.lerobot.layout import misplaced, read_layout, select, warn_of
 from lazyclip.datasets.lerobot.parts import PART_STEPS, PartReader
+from lazyclip.datasets.lerobot.selection import Selection, as_value
 from lazyclip.errors import DamagedVideoError, LazyClipError, VideoChangedError
-from lazyclip.ref import VideoClipRef
 
 _CHUNK_FRAMES = 256
 
@@ -115,13 +115,25 @@ def _check_dataset(root: str) -> Iterator[str]:
     known = {episode for fault in layout.faults for episode in fault.episodes}
     timed = PartReader(metadata, [*layout.clips], [*{"timestamp"} & metadata.features.keys()])
     problems: list[str] = []
+    unreadable = {}
+    for name in ("tasks", "stats", "splits"):
+        try:
+            getattr(metadata, name)
+        except LazyClipError as error:
+            unreadable[name] = str(error)
+    yield from unreadable.values()
 
     def read(episodes: list[int]) -> None:
-        steps = load_lerobot(root, episodes=episodes, cameras=pictures)
-        for value in steps.values(include_nested=True):
-            if isinstance(value, VideoClipRef):
-                for part in value.split(64):
+        selection = Selection(metadata, None, shared=False, episodes=episodes, cameras=pictures)
+        steps, following = selection.steps, observed(selection.keys, pictures)
+        steps.load_finals([selection.names[key] for key in following])
+        ended = np.flatnonzero(steps.has_final)
+        for episode, row in (*steps.chunks(), (ended, steps.lengths[ended])):
+            for camera in pictures if len(row) else ():
+                for part in as_value(steps.at(episode, row).references(camera)).split(64):
                     part.decode()
+        if "task_index" in steps.names and "tasks" not in unreadable:
+            steps.check_tasks()
         placed = timed.place(select(metadata, episodes))[1]
         problems.extend(str(f.error) for f in placed.faults if known.isdisjoint(f.episodes))
         problems.extend(misplaced(remark) for remark in placed.remarks if remark.doubt)

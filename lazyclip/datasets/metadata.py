@@ -302,7 +302,11 @@ class LeRobotMetadata:
                 table = parquet.read([n for n in wanted if n in present], use_threads=False)
             return {name: table[name].to_numpy() for name in table.column_names}
 
-        return for_each_file("Reading episodes", read, self._episode_files())
+        tables = for_each_file("Reading episodes", read, self._episode_files())
+        if any(HAS_FINAL in table for table in tables):  # Episodes that LeRobot adds lack it.
+            for table in tables:
+                table.setdefault(HAS_FINAL, np.zeros(len(table["length"]), bool))
+        return tables
 
     def _episode_files(self) -> list[str]:
         return parquet_files(self._path("meta/episodes")) or self._numbered_episode_tables()

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import recorded
 import torch
@@ -49,3 +50,28 @@ def test_a_newer_version_asks_for_an_upgrade(tmp_path):
     (root / "meta/lazyclip.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(LazyClipError, match="Upgrade lazyclip"):
         load_lerobot(root, transitions=True)
+
+
+@pytest.mark.parametrize("source", ["saved", "converted"])
+def test_episodes_that_lerobot_appends_have_no_final_observation(tmp_path, source, command):
+    root = shutil.copytree(V1 / source, tmp_path / "copy")
+    table = pq.read_table(path := root / "meta/episodes/chunk-000/file-000.parquet")
+    theirs = [name for name in table.column_names if not name.startswith("lazyclip/")]
+    pq.write_table(table.take([0, 2]), path)
+    pq.write_table(table.take([1]).select(theirs), path.with_name("file-001.parquet"))
+
+    buffer = LeRobotReplayBuffer(root, batch_size=1, transitions=True)
+    same(buffer[:]["action"][:, 0], [n for n in all_numbers() if n != 102])
+    assert "no problem" in command("verify", root)
+
+
+@pytest.mark.parametrize("lost", ["tasks", "final"])
+def test_verify_finds_what_a_buffer_of_transitions_would_refuse(tmp_path, lost, command):
+    root = shutil.copytree(V1 / "converted", tmp_path / "copy")
+    if lost == "tasks":
+        (root / "meta/tasks.parquet").unlink()
+    else:
+        table = pq.read_table(path := root / "meta/episodes/chunk-000/file-000.parquet")
+        pq.write_table(table.drop_columns("lazyclip/final/observation.state"), path)
+    said = command("verify", root, status=1)
+    assert lost in said and "1 problem" in said

@@ -36,18 +36,20 @@ def read_finals(
     columns = [name for name in names if name not in metadata.cameras]
     for number, path in enumerate(found.paths):
         with files.open_parquet(open_source(path)) as parquet:
+            places = positions_of(parquet.read(["episode_index"])[0].to_numpy(), episodes)
+            rows = np.flatnonzero((places >= 0) & has_final[places])
+            if not len(rows):
+                continue
             if lacking := [n for n in names if FINAL + n not in parquet.schema_arrow.names]:
                 raise InvalidVideoError(
                     f"{path} has no column {FINAL + lacking[0]!r}, so the observation after each "
                     'last action is incomplete. Pass last_step="drop", or leave that out with '
                     "columns= or cameras=."
                 )
-            table = parquet.read(["episode_index", *(FINAL + name for name in columns)])
-        places = positions_of(table["episode_index"].to_numpy(), episodes)
-        rows = np.flatnonzero((places >= 0) & has_final[places])
+            table = parquet.read([FINAL + name for name in columns])
         places = places[rows]
         found.file[places], found.row[places] = number, rows
-        for name in columns if len(rows) else ():
+        for name in columns:
             column = table[FINAL + name].take(rows).combine_chunks()
             if is_numeric(metadata.features[name]):
                 values = numbers_of(column, FINAL + name, path)
