@@ -238,6 +238,16 @@ def test_a_lerobot_buffer_is_saved_as_a_dataset_again(tmp_path):
     assert_same(after, before.select("action", "frame"))
     assert list(after["language_instruction"]) == list(before["language_instruction"])
     assert after["episode"].unique().tolist() == [0, 1]
+    again = LeRobotReplayBuffer(tmp_path / "out", batch_size=2, cameras=[])
+    assert again[:]["absolute_index"].tolist() == list(range(len(after)))
+
+
+def test_windows_that_reach_a_final_observation_do_not_cut_episodes(saved):
+    windows = {"observation.images.pixels": [-0.1, 0, 0.1], "observation.state": [0, 0.2]}
+    source = TESTS / "data/lerobot/written-v1/saved"
+    buffer = LeRobotReplayBuffer(source, batch_size=2, transitions=True, delta_timestamps=windows)
+    loaded, _ = saved(buffer)
+    assert list(map(len, by_episode(loaded))) == list(LENGTHS)
 
 
 def three_steps_ahead(steps):

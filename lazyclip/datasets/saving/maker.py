@@ -9,6 +9,7 @@ import numpy as np
 from tensordict import NestedKey
 
 from lazyclip._index.index import Ints
+from lazyclip.datasets.lerobot.mixture import ABSOLUTE_INDEX
 from lazyclip.datasets.saving import naming
 from lazyclip.datasets.saving.stored import Key, StoredSteps
 from lazyclip.datasets.saving.survey import Survey, chosen, shown
@@ -67,7 +68,7 @@ class EpisodeMaker:
         dropped = {("index",), _TASK, ("next", *_TASK)}
         dropped |= {("next", *key) for key in self._survey.observed}
         if naming.OWN_KEYS.keys() <= found.keys():  # The steps came from a dataset.
-            dropped |= naming.OWN_KEYS.keys()
+            dropped |= {*naming.OWN_KEYS, ABSOLUTE_INDEX}
         for key, values in found.items():
             if values.dtype == object and not all(isinstance(item, str) for item in values):
                 self.notes.append(f"{shown(key)} is left out, as it is neither numbers nor text.")

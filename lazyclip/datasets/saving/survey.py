@@ -40,8 +40,8 @@ def _mask_of(key: Key) -> Key:
     return (*key[:-1], f"{key[-1]}_is_pad")
 
 
-def _digests(arrays: list[np.ndarray]) -> list[bytes]:
-    hashes = [hashlib.sha1(usedforsecurity=False) for _ in range(len(arrays[0]))]
+def _digests(arrays: list[np.ndarray], count: int) -> list[bytes]:
+    hashes = [hashlib.sha1(usedforsecurity=False) for _ in range(count)]
     for array in arrays:
         flat = np.ascontiguousarray(array).reshape(len(array), -1)
         for running, row in zip(hashes, flat, strict=True):
@@ -81,6 +81,13 @@ class Survey:
         }
         self.before: list[bytes] = []
         self.after: list[bytes] = []
+        # A window and its next one can differ in what lies ahead, so only the step itself counts.
+        # Which offset that is shows once all steps are read. Until then, each has its digests.
+        self._offsets: dict[Key, list[tuple[list[bytes], list[bytes]]]] = {
+            key: [([], []) for _ in range(first[key].shape[1])]
+            for key in self.observed
+            if key in masks and first[masks[key]].ndim == 2
+        }
         blocks: dict[Key, list[np.ndarray]] = {key: [] for key in kept}
         padded = {key: np.zeros(first[mask].shape[1:], bool) for key, mask in masks.items()}
         length = min(
@@ -102,6 +109,12 @@ class Survey:
             key: _present(key, padded.get(key[1:] if key[0] == "next" else key, padded[key]))
             for key in padded
         }
+        for key, offsets in self._offsets.items():
+            for digests, own in zip(
+                (self.before, self.after), offsets[self._slots[key]], strict=True
+            ):
+                digests[:] = map(bytes.__add__, digests, own)
+        self._offsets.clear()
         self.columns = {key: self.present(key, np.concatenate(blocks.pop(key))) for key in kept}
 
     @staticmethod
@@ -112,11 +125,17 @@ class Survey:
 
     def _observe(self, block: dict[Key, np.ndarray]) -> None:
         if self.observed:
-            self.before += _digests([block[key] for key in self.observed])
-            following = [
-                block["next", *key].astype(block[key].dtype, copy=False) for key in self.observed
-            ]
-            self.after += _digests(following)
+            following = {
+                k: block["next", *k].astype(block[k].dtype, copy=False) for k in self.observed
+            }
+            single = [key for key in self.observed if key not in self._offsets]
+            count = len(block[self.observed[0]])
+            self.before += _digests([block[key] for key in single], count)
+            self.after += _digests([following[key] for key in single], count)
+            for key, offsets in self._offsets.items():
+                for at, (before, after) in enumerate(offsets):
+                    before += _digests([block[key][:, at]], count)
+                    after += _digests([following[key][:, at]], count)
         for key, stack in self._stacks.items():
             if key in self.observed:
                 stack.observe(block[key], block["next", *key])
