@@ -121,6 +121,15 @@ def test_steps_are_chosen_by_task_and_by_distance_from_the_end():
     assert buffer[11][STATE][0, 0] == 36
 
 
+def test_a_task_need_only_be_in_one_of_several_datasets():
+    roots = [V30, DATA / "written-v1/converted"]
+    tasks = [LeRobotMetadata(V30).tasks[1], "Lift"]
+    buffer = LeRobotReplayBuffer(roots, batch_size=1, tasks=tasks, cameras=[])
+    assert set(buffer[:]["language_instruction"]) == set(tasks)
+    with pytest.raises(UsageError, match="no task 'fly'"):
+        LeRobotReplayBuffer(roots, batch_size=1, tasks=[*tasks, "fly"])
+
+
 def test_a_split_by_episode(v30):
     train, held_out = LeRobotMetadata(v30).split_episodes(1 / 3, seed=1)
     assert len(held_out) == 2 and sorted(train + held_out) == list(range(6))

@@ -61,6 +61,12 @@ def datasets_of(root: Any, choices: dict[str, Any]) -> list[tuple[LeRobotMetadat
                     item[argument] = {n: given[n] for n in mine} | dict(item.get(argument) or {})
                 else:
                     item.setdefault(argument, mine)
+    if (tasks := choices["tasks"]) is not None:
+        tasks = [tasks] if isinstance(tasks, str) else list(tasks)
+        texts = {task for metadata in found for task in metadata.tasks}
+        for item, metadata in zip(items, found, strict=True):
+            foreign = texts - set(metadata.tasks)
+            item.setdefault("tasks", [task for task in tasks if task not in foreign])
     return [(metadata, choices | item) for metadata, item in zip(found, items, strict=True)]
 
 
