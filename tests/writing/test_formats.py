@@ -238,6 +238,15 @@ def test_minari_with_only_gray_pixels(tmp_path, monkeypatch):
     assert "no observation.state" in got.notes
 
 
+@pytest.mark.parametrize("key", ["total_episodes", "action_space"])
+def test_minaris_malformed_metadata_is_named(tmp_path, key):
+    metadata = {"total_episodes": 1, "total_steps": 1, key: "n/a"}
+    (tmp_path / "made").mkdir()
+    (tmp_path / "made/metadata.json").write_text(json.dumps(metadata))
+    with pytest.raises(InvalidVideoError, match=rf"metadata.json \({key}\) is malformed"):
+        converted(tmp_path / "made")
+
+
 def test_rlds_by_the_standard(tmp_path):
     got = converted(recorded.rlds(tmp_path / "made", depth=True))
 

@@ -42,8 +42,12 @@ def find(path: Path, _: Reading) -> Source | None:
     metadata = files.read_json(str(folder / "metadata.json"))
     if not {"total_episodes", "total_steps"} <= metadata.keys():
         return None
-    name = json.loads(metadata.get("env_spec") or "{}").get("id") or metadata.get("dataset_id", "")
-    numbers = range(metadata["total_episodes"])
+    for key in ("env_spec", "observation_space", "action_space"):  # Each is JSON inside a string.
+        with files.expecting(f"{folder / 'metadata.json'} ({key})"):
+            metadata[key] = json.loads(metadata.get(key) or "{}")
+    name = metadata["env_spec"].get("id") or metadata.get("dataset_id", "")
+    with files.expecting(f"{folder / 'metadata.json'} (total_episodes)"):
+        numbers = range(metadata["total_episodes"])
     if metadata.get("data_format", "hdf5") == "hdf5":
         with reading(file := folder / "main_data.hdf5"):
             hdf5.open_file(file)
@@ -74,7 +78,7 @@ def _from_table(path: Path, metadata: dict[str, Any]) -> dict[str, Rows]:
     found: dict[str, Rows] = {}
     for name in table.column_names:
         column = table[name].combine_chunks()
-        space = json.loads(metadata.get(f"{name.removesuffix('s')}_space") or "{}")
+        space = metadata.get(f"{name.removesuffix('s')}_space", {})
         # Every column is as long as the observations, so the others end in padding.
         found |= _leaves(name, column[:-1] if name in _RENAMED else column, space)
     return found
