@@ -157,7 +157,7 @@ class Checkpoints:
         homes = {holds.located(folder) for save in notes for folder in save.folders}
         ledgers = [*ledgers, *map(Ledger, homes - {one.folder for one in ledgers})]
         found = _all_saves(ledgers, self.run)
-        notes = [save for save in found if save.resumes == note.resumes]
+        notes = [s for s in found if s.resumes == note.resumes and s.name != note.name]
         attempts = {save.run for save in notes} - {self.run}
         cut = sorted((s for s in found if s.run in attempts and s.unfinished), key=lambda s: s.time)
         for save in cut[-1:]:  # It may be whole, so it stays until newer ones count.

@@ -360,7 +360,7 @@ class World:
         )
         for notes in self.must, self.may:
             for note in notes:
-                if note.buffer is buffer and not repeats:
+                if note.buffer is buffer and not repeats and note.checkpoint.way != "cut short":
                     note.counts |= notes is self.must or way != "cut short"
             if notes is self.may or way != "cut short":
                 notes.append(Note(checkpoint, buffer, time, tied=tied))

@@ -194,6 +194,17 @@ def test_a_crash_loop_does_not_fill_the_disk(tmp_path, new_folders, saves):
     assert len(list(tmp_path.rglob("*.lease"))) <= 10
 
 
+def test_each_job_resumed_from_one_checkpoint_notes_it_in_its_own_folder(tmp_path):
+    first, _ = pruned(tmp_path / "a")
+    train(first, 0, 2)
+    first.dumps(tmp_path / "of-a")
+    jobs = [pruned(tmp_path / "b")[0] for _ in range(2)]
+    for rb in jobs:
+        rb.loads(tmp_path / "of-a")
+
+    assert len(list((tmp_path / "b").rglob("*.checkpoint"))) == len(jobs)
+
+
 def test_a_job_that_resumes_elsewhere_holds_and_prunes_the_old_folder(tmp_path):
     def resumed():
         rb, _ = pruned(tmp_path / "b", keep_checkpoints=1, grace_seconds=0)
