@@ -39,6 +39,7 @@ from lazyclip.cli import targets
 from lazyclip.cli.reencode import Recipe, reencode
 from lazyclip.cli.units import size_text
 from lazyclip.datasets.lerobot.layout import Layout, read_layout
+from lazyclip.datasets.writing.pixels import is_never_blended
 from lazyclip.errors import LazyClipError, UsageError
 
 _SECONDS_TIMED = 0.5
@@ -127,6 +128,7 @@ def _reencode_all(
     videos: dict[str, Video],
     where: dict[str, Path],
     keyframes: dict[str, set[int]],
+    labels: set[str],
     options: Recipe,
     journal: Journal,
 ) -> list[tuple[float, bool] | str]:
@@ -144,6 +146,7 @@ def _reencode_all(
             if len(container.streams.video) > 1:
                 warn_once(draft, f"{path} has several video streams. Only the main one is kept.")
         how: Any = {"keyframes": keyframes[os.path.realpath(path)], "threads": threads}
+        how["labels"] = os.path.realpath(path) in labels
         return reencode(videos[path], draft, where[path].suffix, options, advance=step, **how)
 
     def convert(path: str) -> tuple[float, bool] | str:
@@ -200,14 +203,17 @@ def run(arguments: argparse.Namespace) -> int:
     folder, where, links = _destinations(source, arguments.dest)
     infos = {root + targets.INFO: read_layout(root) for root in found.datasets}
     keyframes: dict[str, set[int]] = defaultdict(set)
+    labels: set[str] = set()
     for layout in infos.values():
         layout.raise_faults()
+        for camera in filter(is_never_blended, layout.clips):
+            labels.update(os.path.realpath(clip.path) for clip in layout.clips[camera])
         for clip in (clip for clips in layout.clips.values() for clip in clips):
             keyframes[os.path.realpath(clip.path)].add(clip.first)
 
     videos, unopened = targets.open_all(found.videos)
     journal = Journal(folder)
-    results = _reencode_all(videos, where, keyframes, options, journal)
+    results = _reencode_all(videos, where, keyframes, labels, options, journal)
     for path in where.keys() - found.videos - infos.keys():
         journal.ensure(where[path], _recipe(path), partial(_copy, path))
     for link, target in links.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator
 from fractions import Fraction
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,9 +43,13 @@ def _codec(index: Index, container: str) -> tuple[str, bool]:
     return "vp9" if container == "webm" else "h264", bool(source) and av.VideoFormat(source).is_rgb
 
 
-def _frames(video: Video, size: tuple[int, int]) -> Iterator[Any]:
+def _frames(video: Video, size: tuple[int, int], labels: bool = False) -> Iterator[Any]:
     for planes in play(video, 0, video.length(), interleaved=True):
-        yield geometry.resize(geometry.upright(planes, video.index.picture), size)
+        planes = geometry.upright(planes, video.index.picture)
+        if labels:  # Of 16 bits, `resize` takes the nearest sample.
+            yield geometry.resize(planes.astype(np.uint16), size).astype(planes.dtype)
+        else:
+            yield geometry.resize(planes, size)
 
 
 def reencode(
@@ -54,17 +59,20 @@ def reencode(
     options: Recipe,
     *,
     keyframes: Collection[int] = (),
+    labels: bool = False,
     threads: int = 1,
     advance: Callable[[int], object] = lambda frames: None,
 ) -> float:
     """Write `video` to `path`, and return the mean squared error of its frames.
 
     `keyframes` are forced in addition to the regular ones. `advance` counts each frame twice.
+    With `labels`, lossless video is resized without blending.
     """
     index, picture = video.index, video.index.picture
     size = options.size or (picture.height, picture.width)
     container = _CONTAINERS.get(suffix.lower(), "mp4")
     codec, lossless = _codec(index, container)
+    frames = partial(_frames, video, size, labels and lossless)
     crf, resized = (
         None if lossless else options.crf,
         picture._replace(height=size[0], width=size[1]),
@@ -87,7 +95,7 @@ def reencode(
                 packet.duration = next(durations)
                 output.mux(packet)
 
-        for number, pixels in enumerate(_frames(video, size)):
+        for number, pixels in enumerate(frames()):
             frame = setup.frame(pixels)
             frame.pts, frame.time_base = ticks[number], index.time_base
             if number in keyframes:
@@ -96,7 +104,7 @@ def reencode(
             advance(1)
         write(None)
     source = LocalFile(str(path))
-    return _compare(video, Video(source, scan(source)), size, lossless, advance)
+    return _compare(video, frames(), Video(source, scan(source)), size, lossless, advance)
 
 
 def _squared_error(one: Any, other: Any) -> float:
@@ -106,6 +114,7 @@ def _squared_error(one: Any, other: Any) -> float:
 
 def _compare(
     original: Video,
+    frames: Iterator[Any],
     copy: Video,
     size: tuple[int, int],
     exact: bool,
@@ -122,7 +131,7 @@ def _compare(
     if np.abs(copy.index.seconds() - original.index.seconds()).max() > float(slack) + 1e-9:
         raise refuse("has other timestamps")
     total, before = 0.0, None
-    wanted = chain(_frames(original, size), [None])
+    wanted = chain(frames, [None])
     frame: Any = next(wanted)
     for number, (got, after) in enumerate(zip(_frames(copy, size), wanted, strict=True)):
         error = _squared_error(got, frame)

@@ -301,3 +301,15 @@ def test_the_example_records_saves_and_trains(tmp_path, monkeypatch):
     assert (
         load_lerobot(tmp_path / "out", transitions=True)["episode"].bincount().tolist() == [40] * 2
     )
+
+
+def test_optimize_keeps_final_frames_and_does_not_blend_labels(played, tmp_path, command):
+    labels = torch.zeros_like(played["pixels"])
+    labels[..., :25] = 7
+    played["seg"] = played["next", "seg"] = labels
+    save_lerobot(played, tmp_path / "saved", fps=10)
+    command("optimize", tmp_path / "saved", tmp_path / "fast", "--size", "40x60")
+
+    following = load_lerobot(tmp_path / "fast", transitions=True)["next"]
+    assert following["seg"].decode().unique().tolist() == [0, 7]
+    same(numbers(following["pixels"].decode()), all_numbers() + 1)
