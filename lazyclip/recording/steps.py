@@ -200,7 +200,7 @@ class _Grid:
         cameras, seen, following = zip(*[c for key in keys for c in self.cameras(key)], strict=True)
         begins, ids = self._column(self.data, "is_init", True), self._trajectories(traj_key)
         ahead = self._column(self.data, "steps_to_next_obs")
-        counts = self._column(self.data, "step_count") if following[0] is None else None
+        counts = self._column(self.data, "step_count")
         return list(cameras), [
             Lane(
                 [grid[lane] for grid in seen],

@@ -173,7 +173,13 @@ class Plan:
         trajectory = lane.trajectories[step] if lane.trajectories else None
         if lane.begins and lane.begins[step]:
             return None, False
+        # Frames can match by chance, but no episode goes on with a lower count.
+        count = lane.counts[step] if lane.counts and trajectory is None else None
+        if self._flat and self._witnesses and count is not None and before and before.step:
+            self._interleaved |= count < before.count
         rivals = self._rivals(number, trajectory, stacks, before)
+        if self._witnesses and count is not None:
+            rivals = [rival for rival in rivals if rival.count <= count]
         if not rivals:
             same = before is not None and before.step and before.trajectory == trajectory
             if same and trajectory is not None and lane.ends[step - 1] == GOES_ON:

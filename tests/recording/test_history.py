@@ -147,6 +147,16 @@ def test_environments_that_often_look_alike_never_get_each_others_history(tmp_pa
     assert (asked[real] >= 0).all() and rows["pixels"][real].equal(true[real])
 
 
+def test_a_falling_step_count_parts_environments_whose_frames_happen_to_join(tmp_path):
+    shown = torch.tensor([[1, 2, 3, 7], [7, 8, 9, 10]])
+    steps = TensorDict({"pixels": frames(shown[:, :-1]), NEXT: frames(shown[:, 1:])}, [2, 3])
+    steps["step_count"] = torch.arange(3).expand(2, 3)[..., None]
+    rb = stacker(tmp_path)
+    rb.extend(steps.reshape(-1))
+
+    assert numbers(rb[3:]["pixels"]) == [[7, 7, 7, 7], [7, 7, 7, 8], [7, 7, 8, 9]]
+
+
 @pytest.mark.parametrize("clue", ["step_count", "is_init"])
 def test_environments_with_neither_ids_nor_next_frames_are_padded_if_anything_shows_it(
     tmp_path, clue
