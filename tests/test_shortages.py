@@ -53,7 +53,7 @@ def test_short_of_memory_a_file_is_indexed_right_or_not_at_all(tmp_path):
 @contextmanager
 def descriptors_left(spare):
     limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 16, limits[1]))
     try:
         with pytest.raises(OSError, match="Too many open files"):
             while True:
