@@ -13,7 +13,7 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from lazyclip._runtime.process import warn_once
-from lazyclip._sources.track import Segment, list_segments
+from lazyclip._sources.track import VIDEO, Segment, list_segments
 from lazyclip.errors import VideoAccessError
 from lazyclip.recording import buffer_usage, holds, recovery
 from lazyclip.recording.buffer_usage import Usage, by_folder
@@ -284,7 +284,7 @@ class Owner:
         self.saved = Saved(
             frozenset({self.run, *self.checkpoints.ancestors}),
             self.checkpoints.latest.name,
-            {folder: one.intersection(list_segments(folder)) for folder, one in needs.items()},
+            {folder: _on_disk(folder, one) for folder, one in needs.items()},
             buffer_usage.has_assigned_numbers(self.storage),
             self.checkpoints.ancestors,
         )
@@ -323,6 +323,12 @@ class Owner:
         self.statement.release()
         statement = statement or Statement(self.home, holds.new_run(), self._storage is not None)
         self._begin(statement, self.checkpoints.ancestors)
+
+
+def _on_disk(folder: str, segments: frozenset[Segment]) -> frozenset[Segment]:
+    """A process that is killed as it begins or deletes a segment leaves an index with no video."""
+    listed = list_segments(folder)
+    return frozenset(s for s in segments if s in listed and os.path.exists(listed[s].path + VIDEO))
 
 
 def _end(writer: Writer, checkpoints: Checkpoints) -> None:

@@ -465,7 +465,9 @@ class World:
         for buffer in self.buffers:
             for storage in buffer.line if buffer.prunes else ():
                 storage.may_be_pruned = True
-            over = releasable(self.must, buffer, running)
+            # A checkpoint that has yet to be released still counts.
+            counting = [note for note in self.may if note.counts] + self.must
+            over = releasable(self.must, buffer, running) | releasable(counting, buffer, running)
             self.must = [note for note in self.must if note not in over]
             over = buffer.overdue("notes", releasable(self.may, buffer, running))
             self.may = [note for note in self.may if note not in over]

@@ -194,6 +194,16 @@ def test_a_crash_loop_does_not_fill_the_disk(tmp_path, new_folders, saves):
     assert len(list(tmp_path.rglob("*.lease"))) <= 10
 
 
+def test_the_index_that_a_killed_writer_began_is_not_missed_on_loading(tmp_path):
+    rb, _ = pruned(tmp_path / "a")
+    rb.extend(rollout([25])[: SEGMENT - 2])
+    (last,) = videos(tmp_path / "a")
+    last.with_name(last.name.replace("000000.mkv", "000001.idx")).touch()
+    rb.dumps(tmp_path / "saved")
+
+    check_saved(tmp_path / "saved", 0)
+
+
 def test_each_job_resumed_from_one_checkpoint_notes_it_in_its_own_folder(tmp_path):
     first, _ = pruned(tmp_path / "a")
     train(first, 0, 2)
