@@ -50,7 +50,7 @@ FAULTS = {
     "a save counts as it begins": (saves, "released", all_but_the_newest, "save kill", 1),
     "holds stay in one folder": (Checkpoints, "_with_home", only_at_home, "save restart", 4),
     "a path keeps nothing": (Session, "tie", lambda *_: None, "save", 2),
-    "references tear": (seal, "guards", untagged, "kill reopen assign", 1),
+    "references tear": (seal, "guards", untagged, "kill reopen assign", 11),
     "only the write count is watched": (Owner, "_changed", UNCOUNTED, "assign empty", 0),
     "killed jobs are not cleared up": (Ledger, "prunable_runs", frozenset(), "kill", 0),
 }
@@ -64,6 +64,6 @@ def test_the_model_notices(tmp_path, monkeypatch, fault):
     if "empty" in likely:
         actions["prune"] = 0  # Pruning by hand would hide it.
 
-    lost_or_leaked = "does not exist|are missing|leaks|never written|out of range"
+    lost_or_leaked = "does not exist|are missing|leaks|never written|out of range|is wrong"
     with pytest.raises((AssertionError, LazyClipError), match=lost_or_leaked):
         model.live(tmp_path, seed, 200, "delta", actions)

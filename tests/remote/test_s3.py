@@ -31,16 +31,25 @@ def s3(monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     options = {"signature_version": "s3v4", "request_checksum_calculation": "when_required"}
-    client = pytest.importorskip("s3fs").S3FileSystem
-    return client(endpoint_url=ENDPOINT, key="dummy", secret=SECRET, config_kwargs=options)
+    pytest.importorskip("s3fs")
+    from botocore.config import Config
+    from botocore.session import Session
+
+    # Not s3fs, whose uploads can wait for ever.
+    config = Config(read_timeout=10, **options)
+    return Session().create_client("s3", "us-east-1", endpoint_url=ENDPOINT, config=config)
+
+
+def where(url):
+    return dict(zip(["Bucket", "Key"], url.removeprefix("s3://").split("/", 1), strict=False))
 
 
 @pytest.fixture
 def bucket(s3, episodes):
     name = f"s3://{uuid.uuid4().hex}"
-    s3.mkdir(name)
+    s3.create_bucket(**where(name))
     for path in episodes:
-        s3.pipe_file(f"{name}/cam é+1/{path.name}", path.read_bytes())
+        s3.put_object(**where(f"{name}/cam é+1/{path.name}"), Body=path.read_bytes())
     return name
 
 
@@ -52,7 +61,10 @@ def test_frames_here_and_in_forked_workers(bucket, steps):
 
 
 def test_a_lerobot_root_and_the_commands(s3, bucket, tmp_path, capsys):
-    s3.put(str(DATASET), f"{bucket}/robot", recursive=True)
+    for path in DATASET.rglob("*.*"):
+        if path.is_file():
+            url = f"{bucket}/robot/{path.relative_to(DATASET)}"
+            s3.put_object(**where(url), Body=path.read_bytes())
     remote, local = (lazyclip.load_lerobot(root) for root in (f"{bucket}/robot", DATASET))
     camera = ("observation", "image", "top")
     assert torch.equal(remote["action"], local["action"])
@@ -67,10 +79,10 @@ def test_a_lerobot_root_and_the_commands(s3, bucket, tmp_path, capsys):
 def test_a_replaced_and_a_deleted_object(s3, bucket, episodes):
     url = f"{bucket}/cam é+1/0.mp4"
     ref = VideoClipRef.from_file(url)
-    s3.pipe_file(url, episodes[1].read_bytes())
+    s3.put_object(**where(url), Body=episodes[1].read_bytes())
     with pytest.raises(lazyclip.VideoChangedError, match=r"0\.mp4"):
         ref[0].decode()
-    s3.rm_file(url)
+    s3.delete_object(**where(url))
     with pytest.raises(lazyclip.VideoNotFoundError, match=r"0\.mp4 does not exist"):
         ref[0].decode()
 
@@ -86,7 +98,7 @@ def test_a_wrong_key_is_denied_until_it_is_corrected(bucket, monkeypatch):
 
 
 def test_a_presigned_url(s3, bucket):
-    url = s3.url(f"{bucket}/cam é+1/2.mp4")
+    url = s3.generate_presigned_url("get_object", where(f"{bucket}/cam é+1/2.mp4"))
     ref = VideoClipRef.from_file(url)
     assert numbers(ref[30].decode()) == 230
     assert "Signature" in url and list(ref.sources) == [url.partition("?")[0]]
