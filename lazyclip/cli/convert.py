@@ -25,6 +25,7 @@ from lazyclip.cli.units import size_text
 from lazyclip.datasets.importers.convert import Converted, convert
 from lazyclip.datasets.importers.rlds import LAST_STEPS
 from lazyclip.datasets.lerobot import load_lerobot
+from lazyclip.datasets.metadata import EXTENSION_PATH
 from lazyclip.datasets.writing import coding, sheet
 from lazyclip.datasets.writing.episode import CAMERAS
 from lazyclip.datasets.writing.pixels import is_never_blended
@@ -108,7 +109,7 @@ def _episodes_argument(root: str, split: str, episodes: list[int]) -> str:
     if len(episodes) <= _LONGEST_LIST_SHOWN:
         return shlex.quote(json.dumps(episodes, separators=(",", ":")))
     code = "import json, sys; print(json.load(open(sys.argv[1]))['splits'][sys.argv[2]])"
-    return f'"$(python -c "{code}" {shlex.join([f"{root}/meta/lazyclip.json", split])})"'
+    return f'"$(python -c "{code}" {shlex.join([f"{root}/{EXTENSION_PATH}", split])})"'
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -28,7 +28,8 @@ _EPISODES_PATH = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
 _VIDEO_FIELDS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
 
 # What lazyclip's writer adds to the format. It is a stored format, which docs/converting.md gives.
-_EXTENSION_PATH, _EXTENSION_VERSION = "meta/lazyclip.json", 1
+# The version also covers the `lazyclip/` columns and the spare frames.
+EXTENSION_PATH, EXTENSION_VERSION = "meta/lazyclip.json", 1
 HAS_FINAL = "lazyclip/has_final"
 
 Stats = dict[str, dict[str, torch.Tensor]]
@@ -120,7 +121,7 @@ class LeRobotMetadata:
             for name, span in (self.info.get("splits") or {}).items():
                 first, stop = map(_whole, span.split(":"))
                 found[name] = numbers[(first <= numbers) & (numbers < stop)].tolist()
-        with files.expecting(self._path(_EXTENSION_PATH)):
+        with files.expecting(self._path(EXTENSION_PATH)):
             for name, episodes in (self._extension.get("splits") or {}).items():
                 found[name] = [_whole(episode) for episode in episodes]
         return found
@@ -204,17 +205,17 @@ class LeRobotMetadata:
 
     @functools.cached_property
     def _extension(self) -> dict[str, Any]:
-        if not exists(path := self._path(_EXTENSION_PATH)):
+        if not exists(path := self._path(EXTENSION_PATH)):
             return {}
         found = files.read_json(path)
         with files.expecting(path):
-            refuse_newer(path, _whole(found["version"]), _EXTENSION_VERSION)
+            refuse_newer(path, _whole(found["version"]), EXTENSION_VERSION)
         return found
 
     @property
     def _saved_keys(self) -> dict[str, tuple[str, ...]]:
         """The keys that columns had in the buffer that the dataset was saved from."""
-        with files.expecting(f"{self._path(_EXTENSION_PATH)} (keys)"):
+        with files.expecting(f"{self._path(EXTENSION_PATH)} (keys)"):
             saved = (self._extension.get("keys") or {}).items()
             if not all(key and isinstance(key, list) for _, key in saved):
                 raise ValueError("a key must be a list of names")
@@ -223,7 +224,7 @@ class LeRobotMetadata:
     @functools.cached_property
     def _vectors(self) -> frozenset[str]:
         """The columns of shape [1] whose rows are vectors, not scalars."""
-        with files.expecting(f"{self._path(_EXTENSION_PATH)} (vectors)"):
+        with files.expecting(f"{self._path(EXTENSION_PATH)} (vectors)"):
             return frozenset(self._extension.get("vectors") or ())
 
     @property

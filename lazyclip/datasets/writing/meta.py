@@ -11,6 +11,7 @@ import numpy as np
 
 from lazyclip._io import files
 from lazyclip._io.journal import drafting
+from lazyclip.datasets.metadata import EXTENSION_PATH, EXTENSION_VERSION
 from lazyclip.datasets.writing import statistics
 from lazyclip.datasets.writing.coding import Options
 from lazyclip.datasets.writing.columns import DEPTH, NUMBERS, VIDEO, Feature
@@ -22,9 +23,6 @@ from lazyclip.datasets.writing.plan import (
     VIDEO_PATH,
     Plan,
 )
-
-# Of meta/lazyclip.json, the `lazyclip/` columns and the spare frames: a stored format.
-EXTENSION_VERSION = 1
 
 
 def write_meta(
@@ -38,7 +36,7 @@ def write_meta(
         "vectors": [name for name, f in plan.of_kind(NUMBERS).items() if f.shape == (1,)],
         "keys": keys or {},
     }
-    write_json(root / "meta/lazyclip.json", extension, None)
+    write_json(root / EXTENSION_PATH, extension, None)
     write_json(root / "meta/stats.json", _statistics(plan, totals))
     _write_tasks(root / "meta/tasks.parquet", list(plan.tasks))
     write_json(root / "meta/info.json", _info(plan, options))

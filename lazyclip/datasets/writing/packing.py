@@ -18,6 +18,7 @@ from lazyclip._io import files
 from lazyclip._io.journal import drafting
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
+from lazyclip.datasets.metadata import HAS_FINAL
 from lazyclip.datasets.writing import check, coding, columns, parts, pixels, statistics
 from lazyclip.datasets.writing.columns import DEPTH, NUMBERS, TEXT, VIDEO
 from lazyclip.datasets.writing.episode import BOOKKEEPING, OBSERVATION
@@ -131,7 +132,7 @@ class Packer:
             row[f"{video}/to_timestamp"] = float((first_frame + length) / rate)
         row["lazyclip/source"] = member.source
         if self._plan.has_finals:
-            row["lazyclip/has_final"] = member.summary.has_final
+            row[HAS_FINAL] = member.summary.has_final
         for name, value in row.items():
             self._episodes[name].append(value)
 
