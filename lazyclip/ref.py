@@ -15,7 +15,7 @@ from lazyclip._io.paths import PathLike
 from lazyclip._reference import build as _build
 from lazyclip._reference import display as _display
 from lazyclip._reference import rows as _rows
-from lazyclip._reference.mend import mend_torn
+from lazyclip._reference.mend import mend_torn, resealed
 from lazyclip._reference.record import Defaults, wants_auto_decode
 from lazyclip._reference.rows import Rows
 from lazyclip._sources import catalog
@@ -183,7 +183,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
             rows = rows.settled() if rows.frames.min() < 0 else rows
             bounds = _build.episode_bounds(rows, ids.reshape(-1))
             marked.episode = torch.from_numpy(bounds).view(*self.shape, 2).to(self.record.device)
-        return marked
+        return resealed(marked)
 
     @torch.compiler.disable
     def window(self, offsets: Sequence[int]) -> VideoClipRef:
@@ -195,7 +195,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         repeated = self._whole_copy().unsqueeze(-1).expand(*windows.shape).clone()
         frames = torch.from_numpy(windows.frames).view(windows.shape)
         repeated.frame_index = frames.to(self.record.device)
-        return repeated
+        return resealed(repeated)
 
     @torch.compiler.disable
     def decode(

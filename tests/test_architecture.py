@@ -20,6 +20,7 @@ LAYERS = [
     {"_sources"},
     {"_decode"},
     {"_reference"},
+    {"_pruning"},
     {"ref"},
     {"transforms"},
     {"datasets", "recording", "sampling"},

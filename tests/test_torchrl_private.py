@@ -1,6 +1,7 @@
 """What lazyclip assumes of TorchRL's private names, and that one module alone uses them."""
 
 import ast
+import inspect
 import re
 import threading
 from pathlib import Path
@@ -14,6 +15,7 @@ from torchrl.data import OfflineToOnlineReplayBuffer as Mixed
 from torchrl.envs import Compose, Transform
 
 import lazyclip
+from lazyclip.transforms import reads
 from lazyclip.transforms import torchrl_private as private
 
 # TorchRL documents these as the methods that a transform overrides.
@@ -126,14 +128,14 @@ def test_every_way_to_read_rows_is_on_record_while_it_transforms_them(read):
     seen = []
 
     def probe(batch):
-        seen.append(bool(private.reads_under_way(on_this_thread=True)))
+        seen.append(reads.current() is not None)
         return batch
 
-    private.watch_reads()
+    reads.watch()
     read(probe)
 
     assert seen and all(seen)
-    assert not private.reads_under_way(on_this_thread=True)
+    assert reads.current() is None
 
 
 def test_a_read_is_on_record_for_other_threads_from_before_its_rows_are_drawn():
@@ -141,30 +143,28 @@ def test_a_read_is_on_record_for_other_threads_from_before_its_rows_are_drawn():
 
     class Storage(rl.LazyTensorStorage):
         def get(self, index):
-            other = threading.Thread(
-                target=lambda: seen.append(private.reads_under_way(on_this_thread=False))
-            )
+            other = threading.Thread(target=lambda: seen.append(reads.on_other_threads()))
             other.start()
             other.join()
             return super().get(index)
 
-    private.watch_reads()
+    reads.watch()
     buffer = rl.ReplayBuffer(storage=Storage(4))
     buffer.extend(rows())
     buffer.sample(2)
 
-    assert threading.get_ident() in [thread for thread, _ in seen[-1]]
+    assert threading.get_ident() in [read.thread for read in seen[-1]]
 
 
 def test_a_class_that_is_sent_by_value_as_ray_sends_actors_is_still_watched():
-    private.watch_reads()
+    reads.watch()
     actor = type("Actor", (rl.ReplayBuffer,), {"_sample": rl.ReplayBuffer._sample})
     actor = cloudpickle.loads(cloudpickle.dumps(actor))
     before, seen = actor._sample, []
-    private.watch_reads()
+    reads.watch()
 
     def probe(batch):
-        seen.append(len(private.reads_under_way(on_this_thread=True)))
+        seen.append(len(reads._reads()))
         return batch
 
     filled(actor, transform=probe).sample()
@@ -182,7 +182,8 @@ def test_what_pruning_reads_of_a_list_storage():
     assert [new is old for new, old in zip(after, before, strict=True)] == [False, *[True] * 3]
     assert private.entries_of(private.item_reader(buffer.storage)(0))["x"] == 3
     assert private.write_count(buffer) == 5 and private.storage_of(buffer) is buffer.storage
-    assert list(private.member_storages(rl.StorageEnsemble(buffer.storage))) == [buffer.storage]
+    assert private.members(rl.ReplayBufferEnsemble(buffer)) == private.members(buffer) == [buffer]
+    assert private.buffers_of(buffer.storage)[0] is buffer
 
 
 def test_only_a_memmap_in_the_users_folder_outlasts_its_process(tmp_path):
@@ -196,8 +197,12 @@ def test_only_a_memmap_in_the_users_folder_outlasts_its_process(tmp_path):
     assert private.memmap_file(temporary) is private.memmap_file(filled().storage) is None
 
 
-def test_a_paused_buffer_gives_the_batches_that_it_has_prefetched():
-    buffer = filled(prefetch=2)
-    buffer.sample()
-    with private.paused(buffer) as prefetched:
-        assert [len(batch) for batch, _ in prefetched] == [2, 2]
+def test_the_buffers_that_are_not_wrapped_hand_their_work_to_one_that_is():
+    lazyclip.RecordVideoTransform(in_keys=["pixels"])
+    for kind in filter(private._is_torchrls, private._family(rl.ReplayBuffer)):
+        for name in vars(kind).keys() & vars(rl.ReplayBuffer).keys():
+            base, own = vars(rl.ReplayBuffer)[name], vars(kind)[name]
+            if hasattr(base, "watched_by_lazyclip") and not hasattr(own, "watched_by_lazyclip"):
+                elsewhere = kind is rl.RayReplayBuffer or kind is rl.ReplayBufferEnsemble
+                inherited = inspect.unwrap(own) is inspect.unwrap(base)
+                assert elsewhere or inherited or "super()" in inspect.getsource(own), (kind, name)

@@ -57,6 +57,11 @@ def _digest(path: bytes) -> bytes:
     return hashlib.blake2b(path, digest_size=DIGEST_BYTES).digest()
 
 
+def remember(path: str) -> None:
+    """Let this process resolve the digest of a path, whatever the cache folder lists."""
+    _long_paths()[_digest(os.fsencode(path))] = os.fsencode(path)
+
+
 def shorten(path: bytes) -> bytes:
     """Return a digest that `lengthen` resolves, in this process or through the cache folder."""
     digest = _digest(path)

@@ -41,6 +41,11 @@ class Fields(NamedTuple):
     def numbers(self) -> Ints:
         return np.column_stack([self.frames, self.episodes])
 
+    def marks(self) -> list[bytes]:
+        """For each row, bytes that stand for its sealed record together with its numbers."""
+        marks = np.hstack([self.record.view("<i8")[:, -1:], self.numbers()])
+        return [mark.tobytes() for mark in marks]
+
     def assigned(self) -> Ints:
         """The rows whose numbers were changed after their record was sealed."""
         differs = (seal.numbers(self.record) != self.numbers()).any(axis=1)
@@ -49,9 +54,12 @@ class Fields(NamedTuple):
         return rows[seal.is_whole(some.record) & ~seal.is_torn(some.record, some.guards)]
 
 
-def _put(ref: Any, rows: Ints, record: np.ndarray) -> None:
+def put(ref: Any, rows: Ints, record: np.ndarray) -> None:
     """Write whole references, in the order in which a storage does."""
-    at = tuple(map(torch.from_numpy, np.unravel_index(rows, ref.shape))) if ref.ndim else None
+    if not len(rows):
+        return
+    shape = ref.get("frame_index").shape
+    at = tuple(map(torch.from_numpy, np.unravel_index(rows, shape))) if shape else None
     own = seal.numbers(record)
     for name, array in zip(
         FIELDS, (record, own[:, 0], own[:, 1:], seal.guards(record)), strict=True
@@ -70,7 +78,7 @@ def resealed(ref: Any) -> Any:
     some = fields.take(rows)
     seal.numbers(some.record)[:] = some.numbers()
     seal.close(some.record)
-    _put(copy := ref.clone(), rows, some.record)
+    put(copy := ref.clone(), rows, some.record)
     return copy
 
 
@@ -79,7 +87,7 @@ def mend_torn(ref: Any) -> None:
     fields = Fields.of(ref)
     torn = seal.is_sealed(fields.record) & seal.is_torn(fields.record, fields.guards)
     if torn.any() and not ref.get("guard").is_floating_point():
-        _put(ref, np.flatnonzero(torn), fields.record[torn])
+        put(ref, np.flatnonzero(torn), fields.record[torn])
 
 
 def _has_address(record: np.ndarray) -> bool:
@@ -90,7 +98,7 @@ def _has_address(record: np.ndarray) -> bool:
     return True
 
 
-def _readable(record: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+def readable(record: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Which records pass their checks, and one sealed record for each address."""
     plain = records.without_numbers(record).view("<i8")
     heads = np.flatnonzero(np.append(True, (plain[1:] != plain[:-1]).any(axis=1)))
@@ -110,14 +118,14 @@ def mend(ref: Any, *, keep_assigned: bool) -> tuple[Ints, Ints]:
     for start in range(0, len(torn), _CHUNK):
         rows = slice(start, start + _CHUNK)
         part = fields.take(rows)
-        good, samples = _readable(part.record)
+        good, samples = readable(part.record)
         addresses += samples
         sealed, mixed = seal.is_sealed(part.record), seal.is_torn(part.record, part.guards)
         if not keep_assigned:
             mixed |= sealed & (seal.numbers(part.record) != part.numbers()).any(axis=1)
         torn[rows], broken[rows] = good & sealed & mixed, ~good | (mixed & ~sealed)
     if torn.any():
-        _put(ref, np.flatnonzero(torn), fields.record[torn])
+        put(ref, np.flatnonzero(torn), fields.record[torn])
     # A record that was cut in the middle is found again from the guard's tag and the numbers.
     for address in addresses:
         if not len(lost := np.flatnonzero(broken & (fields.guards != 0))):
@@ -126,6 +134,6 @@ def mend(ref: Any, *, keep_assigned: bool) -> tuple[Ints, Ints]:
         some.record[:] = address
         seal.numbers(some.record)[:] = some.numbers()
         found = seal.close(some.record) == some.guards
-        _put(ref, lost[found], some.record[found])
+        put(ref, lost[found], some.record[found])
         torn[lost[found]], broken[lost[found]] = True, False
     return np.flatnonzero(torn), np.flatnonzero(broken)

@@ -23,11 +23,11 @@ from typing import NamedTuple
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources.address import RECORDING, Address
 
-VERSION = 1
 VIDEO, INDEX = ".mkv", ".idx"
+CARRIED = "lazyclip-frames"  # The subfolder in which a checkpoint carries its segments.
 
-# In hex digits. Copies of one transform share the start of their run, and a track's id starts
-# with that of the process that wrote it.
+# In hex digits. Outside a buffer, copies of one transform share the start of their runs. A
+# track's id starts with that of the process that wrote it.
 FAMILY_DIGITS, WRITER_DIGITS = 8, 10
 
 _EXTRA_VERSION = 2

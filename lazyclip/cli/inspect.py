@@ -108,7 +108,7 @@ def _add_holders(found: dict[str, dict[str, Any]], reports: list[Report]) -> Non
             one.name: one.why for one in report.holders if segment in one.segments
         }
         for report in reports
-        for segment, listed in report.ledger.listed.items()
+        for segment, listed in report.listing.listed.items()
     }
     for path, facts in found.items():
         if (holders := held.get(os.path.realpath(path))) is not None:

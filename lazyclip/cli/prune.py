@@ -11,10 +11,10 @@ import os
 
 from lazyclip._io import paths
 from lazyclip._io.locate import list_files
+from lazyclip._pruning import holders
 from lazyclip.cli.recordings import Report, folders_of
 from lazyclip.cli.units import size_text
 from lazyclip.errors import UsageError, VideoNotFoundError
-from lazyclip.recording import holders
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,13 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="HOLDER",
-        help="give up the frames of this checkpoint or ended run; may be repeated",
+        help="give up the frames of this run, memmap storage or old checkpoint; may be repeated",
     )
     parser.add_argument(
         "--ended",
         action="store_true",
-        help="release all ended runs and their checkpoints, except checkpoints that are tied to a "
-        "path and memmap storages",
+        help="release all runs that are known to have ended; no checkpoint loses a frame",
     )
     parser.add_argument("--delete", action="store_true", help="do it, which can't be undone")
 
@@ -65,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         chosen = {
             holder.name: holder.why
             for holder in report.holders
-            if holder.name in arguments.release or (arguments.ended and holder.abandoned)
+            if holder.name in arguments.release or (arguments.ended and holder.ended)
         }
         print(report.folder)
         for name, why in chosen.items():
@@ -74,8 +73,8 @@ def run(arguments: argparse.Namespace) -> int:
             count, freed = holders.free(report.folder, chosen)
             print(f"  Deleted {count:,} segment(s), {size_text(freed)}")
         else:
-            spare = holders.unheld(report.ledger, chosen)
-            kept = report.size(report.ledger.listed.keys() - spare)
+            spare = holders.unheld(report.listing, chosen)
+            kept = report.size(report.listing.listed.keys() - spare)
             print(
                 f"  Would delete {len(spare):,} segment(s), {report.size(spare)}, and keep {kept}"
             )

@@ -7,23 +7,24 @@ from collections import Counter
 from collections.abc import Iterable
 
 from lazyclip._io import paths
-from lazyclip._sources.track import Segment, list_segments
+from lazyclip._pruning.holders import holders
+from lazyclip._pruning.listing import FolderListing, size_of
+from lazyclip._sources.track import CARRIED, Segment, list_segments
 from lazyclip.cli.units import size_text
-from lazyclip.recording.holders import holders
-from lazyclip.recording.ledger import Ledger, size_of
 
 
 def folders_of(files: Iterable[str]) -> list[str]:
-    """Those among the local folders of `files` that hold a recording."""
+    """Those among the local folders of `files` that hold a recording, and are no checkpoint's."""
     folders = dict.fromkeys(os.path.dirname(file) for file in files if not paths.is_url(file))
-    return list(dict.fromkeys(map(os.path.realpath, filter(list_segments, folders))))
+    recordings = dict.fromkeys(map(os.path.realpath, filter(list_segments, folders)))
+    return [folder for folder in recordings if os.path.basename(folder) != CARRIED]
 
 
 class Report:
     def __init__(self, folder: str) -> None:
-        self.folder, self.ledger = folder, Ledger(folder)
-        self.holders = holders(self.ledger)
-        self._sizes = {segment: size_of(one.path) for segment, one in self.ledger.listed.items()}
+        self.folder, self.listing = folder, FolderListing(folder)
+        self.holders = holders(self.listing)
+        self._sizes = {segment: size_of(one.path) for segment, one in self.listing.listed.items()}
 
     def size(self, segments: Iterable[Segment]) -> str:
         return size_text(sum(map(self._sizes.__getitem__, segments)))

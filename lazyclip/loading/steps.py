@@ -21,7 +21,7 @@ from lazyclip.loading.blocks import Trajectories
 from lazyclip.loading.keys import FrameKeys
 from lazyclip.loading.openmp import serial_torch
 from lazyclip.ref import holds_references
-from lazyclip.transforms import torchrl_private
+from lazyclip.transforms import reads, torchrl_private
 from lazyclip.transforms.base import DecodingTransform
 
 _BUFFERS = (rl.ReplayBuffer, rl.TensorDictReplayBuffer)
@@ -186,7 +186,8 @@ class BufferSteps:
             restore_threads()  # Transforms of frames have work for them.
             return source(*arguments)
 
-        with serial_torch() as restore_threads, intercepted(read):
+        sampling = reads.reading(reads.Read(self._buffer, batch_size=self.batch_size))
+        with serial_torch() as restore_threads, intercepted(read), sampling:
             if len(self._shape) == 1:
                 return self._buffer[torch.from_numpy(rows)]
             # Indexing such a buffer picks whole environments, or else decodes all that it holds.

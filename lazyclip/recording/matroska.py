@@ -76,6 +76,13 @@ def header(
     return _EBML + _SEGMENT + length + body
 
 
+def is_finished(path: str) -> bool:
+    """Whether the file has its length in its header, which is the last thing written to it."""
+    with open(path, "rb") as file:
+        head = file.read(_BODY_START)
+    return len(head) == _BODY_START and not head.endswith(_UNKNOWN_SIZE)
+
+
 def clusters(
     at: int, first: int, packets: Sequence[bytes], keys: Sequence[bool], fps: float
 ) -> tuple[bytearray, list[int], list[tuple[int, int]]]:

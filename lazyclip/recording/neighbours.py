@@ -6,21 +6,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, Transform
+from torchrl.envs import Transform
 from torchrl.envs.transforms import MultiStepTransform
 
 from lazyclip.errors import UsageError
+from lazyclip.recording.steps import Lane
+from lazyclip.recording.streams import PASS_IDS
 from lazyclip.transforms import torchrl_private
 from lazyclip.transforms.base import BufferTransform, DecodingTransform
 from lazyclip.transforms.entries import next_key
 
 _REMEDY = "Put it after RecordVideoTransform, as buffer.insert_transform(0, recorder) does."
-
-
-def _in_order(transform: Any) -> list[Any]:
-    if isinstance(transform, Compose):
-        return [inner for each in transform.transforms for inner in _in_order(each)]
-    return [transform]
 
 
 def _needs_pixels(transform: Transform, recorder: Transform) -> bool:
@@ -35,7 +31,7 @@ def check(recorder: Transform, containers: Iterable[Any]) -> Callable[[], Tensor
     """Refuse a place that can't work. Returns a way to see what n-step returns are holding back."""
     n_steps = []
     for container in containers:
-        passed, transforms = False, _in_order(container)
+        passed, transforms = False, torchrl_private.flattened(container)
         for transform in transforms if len(transforms) > 1 and recorder in transforms else ():
             if transform is recorder:
                 passed = True
@@ -52,3 +48,27 @@ def check(recorder: Transform, containers: Iterable[Any]) -> Callable[[], Tensor
                     f"{transform.in_keys} have been decoded. {_REMEDY}"
                 )
     return lambda: torchrl_private.rows_held_back(n_steps[0]) if len(n_steps) == 1 else None
+
+
+def has_n_step_returns(buffer: Any) -> bool:
+    return any(isinstance(one, MultiStepTransform) for one in torchrl_private.transforms_of(buffer))
+
+
+def check_one_environment(lane: Lane, awaited: bytes | None) -> bytes | None:
+    """Refuse flat steps without ids in which one does not lead to the next.
+
+    n-step returns take each row's next frame from a later row, so afterwards nothing could tell.
+    Returns the frame that the next batch must begin with, as `awaited` says for this one.
+    """
+    seen, following = lane.seen[0], lane.next[0]
+    if lane.trajectories or following is None:
+        return None
+    for step, ends in enumerate(lane.ends):
+        if awaited is not None and seen[step].tobytes() != awaited:
+            raise UsageError(
+                "These rows have no trajectory ids, and one does not begin where the row before "
+                "it ends, as when environments are mixed. MultiStepTransform would take next "
+                f"frames from the wrong one, and offsets= would stack them. {PASS_IDS}"
+            )
+        awaited = None if ends else following[step].tobytes()
+    return awaited

@@ -109,6 +109,13 @@ def read(
     return results
 
 
+def exact(rows: TensorDictBase, keys: list[NestedKey]) -> dict[NestedKey, torch.Tensor]:
+    """The observations at `keys` and their next ones, as they were recorded."""
+    wanted = [pair for key in keys for pair in with_next(key, Rows.of(rows.get(key)), None)]
+    decoded = zip(wanted, read(Reader(), wanted, None, "cpu"), strict=True)
+    return {name: references.shaped(frames) for (name, references), frames in decoded}
+
+
 def stored_kind(storage: Any, key: NestedKey) -> Kind | None:
     """What a storage's rows hold under `key`, if it has a recorded one that can be read."""
     row = storage[0] if len(storage) else None

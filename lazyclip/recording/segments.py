@@ -80,14 +80,108 @@ class _Staged:
     seek_points: list[tuple[int, int]] = field(default_factory=list)
 
 
-class TrackWriter:
-    def __init__(self, track: Track, picture: Picture, packed: bool, coding: Coding) -> None:
-        self.track, self.address = track, functools.cache(track.address)
-        self.length = 0
-        self._picture, self._packed, self._coding = picture, packed, coding
-        self._encoder: Encoder | delta.DeltaEncoder | None = None
+class TrackFiles:
+    """Takes packets."""
+
+    def __init__(self, track: Track, picture: Picture) -> None:
+        self.track, self._picture = track, picture
+        self._committed = 0
         self._open: _Files | None = None
         self._staged: list[_Staged] = []
+        self._queued: list[tuple[Codec, bytes, int]] = []
+
+    @property
+    def length(self) -> int:
+        return self._committed + len(self._queued)
+
+    def queue(self, codec: Codec, packet: bytes, flags: int) -> None:
+        """Add a packet that is coded already. It is written once its segment is full."""
+        self._queued.append((codec, packet, flags))
+        if self.length % self.track.segment_frames == 0:
+            self.write_queued()
+
+    def write_queued(self) -> None:
+        queued, self._queued = self._queued, []
+        if queued:
+            codecs, packets, flags = zip(*queued, strict=True)
+            files = _Files(self.track.path(self.length // self.track.segment_frames), codecs[0])
+            keys = [bool(flag & segment_index.KEYFRAME) for flag in flags]
+            self._append(files, packets, keys, list(flags))
+            self.commit()
+
+    def _append(
+        self, files: _Files, packets: Sequence[bytes], keys: Sequence[bool], flags: list[int]
+    ) -> None:
+        staged = _Staged(files, files.frames + len(packets))
+        self._staged.append(staged)
+        video_head = index_head = b""
+        if not files.frames:
+            uid = segment_index.signature(files.path)
+            video_head = matroska.header(files.codec, self.track.fps, uid)
+            index_head = segment_index.pack_header(files.path, files.codec, self._picture)
+        at = files.video_bytes + len(video_head)
+        data, offsets, staged.seek_points = matroska.clusters(
+            at, files.frames, packets, keys, self.track.fps
+        )
+        staged.video_bytes = at + len(data)
+        staged.entries_at = files.index_bytes + len(index_head)
+        staged.entries = segment_index.pack_entries(files.frames, offsets, packets, flags)
+        # The index first: it is what lets pruning find a segment that a crash cut short.
+        if not files.frames:
+            files.create(files.path + INDEX)
+        index_bytes = staged.entries_at + len(staged.entries)
+        if (index_bytes - 1) // _BLOCK != (files.index_bytes - 1) // _BLOCK:
+            _write(files.path + INDEX, files.index_bytes, index_head + bytes(len(staged.entries)))
+        if not files.frames:
+            files.create(files.path + VIDEO)
+        _write(files.path + VIDEO, files.video_bytes, video_head + data)
+
+    def abort(self) -> bool:
+        """Take back what was staged, and say whether the track can go on, from a keyframe."""
+        staged, self._staged = self._staged, []
+        return all([item.files.roll_back() for item in staged])
+
+    def commit(self) -> None:
+        staged, self._staged = self._staged, []
+        for item in staged:
+            files = self._open = item.files
+            _write(files.path + INDEX, item.entries_at, item.entries)
+            self._committed += item.frames - files.frames
+            files.frames, files.video_bytes = item.frames, item.video_bytes
+            files.index_bytes = item.entries_at + len(item.entries)
+            files.seek_points += item.seek_points
+            if files.frames == self.track.segment_frames:
+                self.finish()
+
+    def finish(self) -> None:
+        """Give the open segment a duration and a seek table. It plays without them, too."""
+        files, self._open = self._open, None
+        if files is None or not files.frames:
+            return
+        video, at, fps = files.path + VIDEO, files.video_bytes, self.track.fps
+        cues = matroska.cues(files.seek_points, fps)
+        uid = segment_index.signature(files.path)
+        head = matroska.header(
+            files.codec, fps, uid, frames=files.frames, cues_at=at, size=at + len(cues)
+        )
+        try:
+            _write(video, at, cues)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.truncate(video, at)
+        else:
+            with contextlib.suppress(OSError):
+                _write(video, 0, head)
+
+
+class TrackWriter(TrackFiles):
+    """Takes frames, and encodes them."""
+
+    def __init__(self, track: Track, picture: Picture, packed: bool, coding: Coding) -> None:
+        super().__init__(track, picture)
+        self.address = functools.cache(track.address)
+        self._packed, self._coding = packed, coding
+        self._encoder: Encoder | delta.DeltaEncoder | None = None
 
     def _new_encoder(self) -> Encoder | delta.DeltaEncoder:
         if self._coding.codec == delta.NAME:
@@ -119,67 +213,10 @@ class TrackWriter:
         if rests and self._coding.codec != delta.NAME:
             self._encoder = None
 
-    def _append(
-        self, files: _Files, packets: Sequence[bytes], keys: Sequence[bool], flags: list[int]
-    ) -> None:
-        staged = _Staged(files, files.frames + len(packets))
-        self._staged.append(staged)
-        video_head = index_head = b""
-        if not files.frames:
-            uid = segment_index.signature(files.path)
-            video_head = matroska.header(files.codec, self.track.fps, uid)
-            index_head = segment_index.pack_header(files.path, files.codec, self._picture)
-        at = files.video_bytes + len(video_head)
-        data, offsets, staged.seek_points = matroska.clusters(
-            at, files.frames, packets, keys, self.track.fps
-        )
-        staged.video_bytes = at + len(data)
-        staged.entries_at = files.index_bytes + len(index_head)
-        staged.entries = segment_index.pack_entries(files.frames, offsets, packets, flags)
-        # The index first: it is what lets pruning find a segment that a crash cut short.
-        if not files.frames:
-            files.create(files.path + INDEX)
-        index_bytes = staged.entries_at + len(staged.entries)
-        if (index_bytes - 1) // _BLOCK != (files.index_bytes - 1) // _BLOCK:
-            _write(files.path + INDEX, files.index_bytes, index_head + bytes(len(staged.entries)))
-        if not files.frames:
-            files.create(files.path + VIDEO)
-        _write(files.path + VIDEO, files.video_bytes, video_head + data)
-
     def abort(self) -> bool:
-        """Take back what was staged, and say whether the track can go on, from a keyframe."""
         self._encoder = None
-        staged, self._staged = self._staged, []
-        return all([item.files.roll_back() for item in staged])
-
-    def commit(self) -> None:
-        staged, self._staged = self._staged, []
-        for item in staged:
-            files = self._open = item.files
-            _write(files.path + INDEX, item.entries_at, item.entries)
-            self.length += item.frames - files.frames
-            files.frames, files.video_bytes = item.frames, item.video_bytes
-            files.index_bytes = item.entries_at + len(item.entries)
-            files.seek_points += item.seek_points
-            if files.frames == self.track.segment_frames:
-                self.finish()
+        return super().abort()
 
     def finish(self) -> None:
-        """Give the open segment a duration and a seek table. It plays without them, too."""
-        files, self._open, self._encoder = self._open, None, None
-        if files is None or not files.frames:
-            return
-        video, at, fps = files.path + VIDEO, files.video_bytes, self.track.fps
-        cues = matroska.cues(files.seek_points, fps)
-        uid = segment_index.signature(files.path)
-        head = matroska.header(
-            files.codec, fps, uid, frames=files.frames, cues_at=at, size=at + len(cues)
-        )
-        try:
-            _write(video, at, cues)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.truncate(video, at)
-        else:
-            with contextlib.suppress(OSError):
-                _write(video, 0, head)
+        self._encoder = None
+        super().finish()

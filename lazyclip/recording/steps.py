@@ -63,7 +63,7 @@ class Circumstances:
     # For each key with `offsets`: how many frames they look back.
     history: Mapping[NestedKey, int] = field(default_factory=dict)
     resized: bool = False
-    loads: int = 0  # How many checkpoints have been loaded.
+    capacity: int | None = None  # How many steps the storage holds when it is full.
     assigned: bool = False  # The rows replace others, so they may be from any time.
     scattered: bool = False  # They go to places that need not be neighbours.
     # What the storage holds under a key already.
@@ -230,6 +230,8 @@ class Steps:
         self.keys, self.given = keys, given
         self._grids = [_Grid(part) for part in parts]
         self.ragged = len(parts) > 1
+        # Nothing in the batch's shape says which environment a step is from.
+        self.flat = not self.ragged and parts[0].ndim <= 1
         self.cameras, self.lanes = self._grids[0].lanes(keys, given.traj_key)
         for grid in self._grids[1:]:
             cameras, lanes = grid.lanes(keys, given.traj_key)

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lazyclip._sources.track import Next
+from lazyclip.errors import UsageError
 from lazyclip.recording.formats import Format
 from lazyclip.recording.steps import ENDS, GOES_ON, Lane, Steps
 from lazyclip.recording.timeline import Stack, Timeline
 
 # How far on a next observation is looked for, if the data does not say.
 FARTHEST_SEARCH = 32
-_MOST_OPENINGS = 1024
+_MOST_OPENINGS = _MOST_JOINS = 1024
 
 JUMP = "A step's next frame is not the frame of the step after it"
 CROWDED = "More episodes are in progress than max_streams"
@@ -26,6 +27,11 @@ GAP = "The frames between a step and its next frame were not at hand"
 ALIKE = "Environments showed the same frame, and without traj_key= they can't be told apart"
 AGAIN = "Rows with no next frame were written again or out of order"
 MIXED = "Rows with no next frame come from several environments, and need traj_key= to be sorted"
+
+PASS_IDS = (
+    "Give each row the id of its episode, under 'episode' or traj_key=, or write batches of "
+    "[environments, time]."
+)
 
 
 @dataclass
@@ -50,6 +56,13 @@ class Stream:
             timeline.forget()
 
 
+class Join(NamedTuple):
+    """A step without ids that was taken to carry on an episode, as it had the awaited frame."""
+
+    following: int  # The checksum of its next frame.
+    reset_due: bool  # Whether an environment was about to begin a new episode.
+
+
 class Streams(NamedTuple):
     """All that is remembered between batches."""
 
@@ -57,6 +70,7 @@ class Streams(NamedTuple):
     interleaved: bool = False  # Flat batches without ids have held several environments.
     openings: frozenset[int] = frozenset()  # Checksums of the first frames of their episodes.
     outline: tuple[Any, ...] = ()  # Of the last batch, if its rows had no next frame.
+    joins: dict[int, Join] | None = None  # The latest, by the checksum of the step's frame.
 
 
 # A stream, a frame in its track, that frame's episode, and where the next observation is.
@@ -98,6 +112,11 @@ class Plan:
         )
         if self._flat and not self._witnesses and not given.assigned:
             self._interleaved |= _out_of_order(lanes[0])
+        first = lanes[0]
+        # Only the pixels can say which environment a row is from.
+        self._unmarked = steps.flat and not (first.trajectories or first.counts or first.begins)
+        self._checks_joins = self._unmarked and bool(given.history) and not given.assigned
+        self._joins = {} if before.joins is None else before.joins
         self._claimed = set() if self._flat else self._claims()
         for number, lane in enumerate(lanes):
             stream = None
@@ -106,7 +125,9 @@ class Plan:
         if given.assigned and not self._witnesses:
             for stream in self.fed.values():
                 stream.forget()
-        self.after = Streams(self._streams, self._interleaved, self._openings, outline)
+        while len(self._joins) > max(_MOST_JOINS, len(first.ends)):
+            del self._joins[next(iter(self._joins))]
+        self.after = Streams(self._streams, self._interleaved, self._openings, outline, self._joins)
 
     def _stacks(self, lane: Lane, step: int) -> list[Stack]:
         return [f.frames(seen[step]) for f, seen in zip(self._formats, lane.seen, strict=True)]
@@ -171,6 +192,8 @@ class Plan:
     ) -> tuple[Stream | None, bool]:
         """The stream to take, if there is a natural one, and whether its episode goes on."""
         trajectory = lane.trajectories[step] if lane.trajectories else None
+        if self._steps.flat and not self._witnesses and trajectory is None:
+            self._interleaved |= self._begins_beside_another(lane, step)
         if lane.begins and lane.begins[step]:
             return None, False
         # Frames can match by chance, but no episode goes on with a lower count.
@@ -184,6 +207,8 @@ class Plan:
             same = before is not None and before.step and before.trajectory == trajectory
             if same and trajectory is not None and lane.ends[step - 1] == GOES_ON:
                 self.splits.add(JUMP)
+            if self._checks_joins and self._witnesses:
+                self._refuse_taken_step(lane, step, stacks)
             return None, False
         stream = rivals[-1]
         if not self._witnesses:
@@ -193,8 +218,14 @@ class Plan:
                 self.splits.add(MIXED)
             elif stale or counted < 1 or (self._interleaved and counted > 1):
                 self.splits.add(AGAIN)
-            else:
+            elif not self._unmarked:
                 return stream, True
+            elif self._steps.given.history:
+                raise UsageError(
+                    "These rows have no next frame, trajectory id, step_count or is_init, so "
+                    "nothing shows that they are one environment's steps, and offsets= could stack "
+                    f"the frames of several. None was stored. {PASS_IDS}"
+                )
             return stream, False
         if trajectory is not None:
             return stream, True
@@ -208,11 +239,41 @@ class Plan:
             and zlib.crc32(stacks[0][-1]) in self._openings
         )
         if len(rivals) == 1 and not stream.contested and not may_be_reset:
+            if self._checks_joins:
+                frame, join = self._as_join(lane, step, stacks)
+                self._joins.pop(frame, None)
+                self._joins[frame] = join
             return stream, True
         self.splits.add(ALIKE)
         for rival in rivals:
             self._own(rival).contested = True
         return None if may_be_reset else rivals[0], False
+
+    def _begins_beside_another(self, lane: Lane, step: int) -> bool:
+        """Whether a step begins an episode although the one before has not ended."""
+        begins = (lane.begins and lane.begins[step]) or (lane.counts and not lane.counts[step])
+        return bool(begins) and any(stream.step for stream in self._streams.values())
+
+    def _as_join(self, lane: Lane, step: int, stacks: list[Stack]) -> tuple[int, Join]:
+        camera = self._witnesses[0]
+        following = lane.next[camera]
+        checksum = 0 if following is None else zlib.crc32(following[step].tobytes())
+        reset_due = any(not stream.step for stream in self._streams.values())
+        return zlib.crc32(stacks[camera][-1]), Join(checksum, reset_due)
+
+    def _refuse_taken_step(self, lane: Lane, step: int, stacks: list[Stack]) -> None:
+        """A step that no episode awaits may show that another environment has taken its place."""
+        frame, own = self._as_join(lane, step, stacks)
+        other = self._joins.get(frame)
+        if other is None or other.following == own.following:
+            return
+        is_reset = zlib.crc32(stacks[0][-1]) in self._openings or own.reset_due > other.reset_due
+        if not is_reset:
+            raise UsageError(
+                "These rows come from several environments, and two of them showed the same "
+                "frame, so an earlier row's offsets= window may hold the other's frames. None of "
+                f"this batch was stored. {PASS_IDS}"
+            )
 
     def _vacant(self, number: int, trajectory: Any) -> Stream:
         """A stream whose episode is over, or that this step shows to have broken off."""

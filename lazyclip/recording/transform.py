@@ -4,84 +4,93 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import secrets
 import sys
+import weakref
 from collections.abc import Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import (
-    LazyStackedTensorDict,
-    NestedKey,
-    TensorDict,
-    TensorDictBase,
-    lazy_stack,
-    unravel_key,
-)
-from torchrl.data import TensorStorage
+from tensordict import NestedKey, TensorDictBase, lazy_stack
+from torchrl.data import ReplayBuffer
 
+from lazyclip._codec import delta
 from lazyclip._codec.encoder import Coding
 from lazyclip._decode.reader import Reader
 from lazyclip._index.index import Ints
 from lazyclip._io import paths
 from lazyclip._reference.rows import Rows
 from lazyclip._runtime.arguments import whole_number
-from lazyclip._runtime.process import warn_once
-from lazyclip._sources.track import VERSION
+from lazyclip._sources.track import FAMILY_DIGITS
 from lazyclip.errors import BackendError, UsageError
-from lazyclip.recording import calls, neighbours, playback
-from lazyclip.recording.lifecycle import SessionTransform
-from lazyclip.recording.steps import Circumstances, Steps
-from lazyclip.recording.writer import Fields, Options
-from lazyclip.ref import from_fields, holds_references
-from lazyclip.transforms import torchrl_private
+from lazyclip.recording import editing, hooks, playback, writes
+from lazyclip.recording.registry import registry
+from lazyclip.recording.storage_recorder import (
+    NAME_A_FOLDER,
+    Recipe,
+    Recorder,
+    new_run,
+)
+from lazyclip.recording.storing import StoringTransform, unequal_parts
+from lazyclip.recording.writer import LEAST_REACH, Options
+from lazyclip.ref import holds_references
+from lazyclip.transforms import reads, torchrl_private, torn_rows, views
+from lazyclip.transforms import storage as storages
 from lazyclip.transforms.base import Outputs
-from lazyclip.transforms.entries import key_list, next_key, offsets_per_key, put, put_frames
+from lazyclip.transforms.entries import (
+    key_list,
+    next_key,
+    offsets_per_key,
+    put,
+    put_frames,
+)
 
-# Frames kept on either side of a step, whatever `offsets` is, for other readers' windows.
-_LEAST_REACH = 16
-_CPU = torch.device("cpu")
 
-
-class RecordVideoTransform(SessionTransform):
+class RecordVideoTransform(StoringTransform):
     """Stores the pixels added to a replay buffer as video, and decodes them on sampling.
 
     The storage holds one reference per step and camera. `("next", key)` is recorded and restored
     with each key. A row can be sampled, from any process, as soon as it has been added.
 
     Args:
-        directory: The local or mounted folder for the videos. It may hold other files.
+        directory: A local or mounted folder for the videos, in which nothing is deleted before
+            `prune_with`. By default they are in a temporary folder that goes with the buffer.
         in_keys: Where the observations are: frames or stacks of them, of any dtype and with any
             channels. They come back in the same shape and dtype.
-        codec: "delta", which is quickest for simulators, or the video codecs "h264", "vp9" and
-            "ffv1". With those, uint16 depth uses FFV1, and what video can't hold uses delta.
+        codec: "delta", which is quickest for simulators, or "h264", "vp9" or "ffv1", whose files
+            play. With those, uint16 depth uses FFV1, and what video can't hold uses delta. By
+            default "delta", or "h264" if `crf` is given.
         crf: Makes uint8 gray and RGB lossy. Lower is better and larger: 1 to 51 for H.264, and to
             63 for VP9.
         keyframe_interval: Longer gives smaller files and slower sampling.
         fps: The rate at which a player shows the frames.
-        segment_frames: The frames in each file. Pruning deletes whole files.
+        segment_frames: The frames in each file. Pruning deletes whole files, so by default
+            it is 1,024, or less for a small buffer that prunes.
         max_streams: The most episodes that can be in progress at once in flat batches.
         traj_key: Where trajectory ids are. By default `("collector", "traj_ids")`, `"traj_ids"`
             or `"episode"`, if one is there.
-        decode: If false, samples keep their references, for another recorder to decode.
+        decode: If false, samples keep their references, for another recorder to decode. This
+            needs a `directory`.
         offsets: Frame offsets to stack on sampling, as in `DecodeVideoTransform`.
         device, dtype, size, num_threads, cache_bytes, backend: As in `DecodeVideoTransform`.
     """
 
-    _newest_format = VERSION
+    _newest_format = 2
     _if_no_references = "Give the buffer this transform before adding rows, first in its Compose."
-    _loads = 0
+    _keeps_assigned = True  # Whether numbers that differ from a stored record's were assigned.
 
     def __init__(
         self,
-        directory: paths.PathLike,
+        directory: paths.PathLike | None = None,
         *,
         in_keys: Sequence[NestedKey],
-        codec: str = "h264",
+        codec: str | None = None,
         crf: int | None = None,
         keyframe_interval: int = 8,
         fps: float = 30,
-        segment_frames: int = 1024,
+        segment_frames: int | None = None,
         max_streams: int = 256,
         traj_key: NestedKey | None = None,
         decode: bool = True,
@@ -98,6 +107,8 @@ class RecordVideoTransform(SessionTransform):
         listed = list(dict.fromkeys(key_list(in_keys or [])))
         if not listed:
             raise UsageError('in_keys must name the frames to record, such as ["pixels"].')
+        if directory is None and not decode:
+            raise UsageError(f"With decode=False, samples may outlast the buffer. {NAME_A_FOLDER}")
         per_key = dict(zip(listed, offsets_per_key(offsets, listed), strict=True))
         keys = [key for key in listed if key not in map(next_key, listed)]
         super().__init__(keys)
@@ -109,113 +120,102 @@ class RecordVideoTransform(SessionTransform):
         )
         self._reader = Reader(**self._reading)
         farthest = max((int(np.abs(o).max()) for o in self._offsets if o is not None), default=0)
-        self._settings = Options(
-            _local_folder(directory),
+        if codec is None:
+            codec = delta.NAME if crf is None else "h264"
+        if segment_frames is not None:
+            segment_frames = whole_number("segment_frames", segment_frames, 1, 2**31 - 1)
+        options = Options(
+            None if directory is None else _local_folder(directory),
             Coding(codec, crf, keyframe_interval, fps),
-            whole_number("segment_frames", segment_frames, 1, 2**31 - 1),
+            segment_frames,
             whole_number("max_streams", max_streams, 1),
             self._reader.num_threads,
-            reach=max(farthest, _LEAST_REACH) + 1,
+            reach=max(farthest + 1, LEAST_REACH),
         )
-        self._begin_session()
-        _watch_buffers()
+        self._begin(options, family=new_run()[:FAMILY_DIGITS])
+
+    def _begin(self, options: Options, family: str, own_id: str | None = None) -> None:
+        self._recipe = Recipe(options, tuple(self.in_keys), family, self._decodes)
+        self._id = own_id or secrets.token_hex(8)
+        self._unattached: list[Recorder] = []  # A list, so that shallow copies share it.
+        self._containers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._awaited: bytes | None = None
+        hooks.install()
+        torchrl_private.decode_hindsight_goals()
+
+    def prune_with(self, buffer: ReplayBuffer, *, grace_seconds: float | None = None) -> None:
+        """From now on, delete segments as `buffer` writes over their rows.
+
+        Pruning runs in this process, as it adds rows or samples them. A recorder with no
+        `directory` always prunes.
+
+        Args:
+            buffer: A buffer that has this transform.
+            grace_seconds: How long a segment outlasts its last row, for batches that other
+                processes have drawn. By default 30, or 0 if no other process uses the folder.
+        """
+        if torchrl_private.replay_lock(buffer) is None or self not in buffer.transform.modules():
+            raise UsageError(
+                "prune_with() needs the ReplayBuffer that has this very transform, in this "
+                "process. Pass the transform to the buffer first."
+            )
+        if grace_seconds is not None and not grace_seconds >= 0:
+            raise UsageError(f"grace_seconds must be 0 or more, got {grace_seconds!r}.")
+        hooks.install()  # The buffer's class may be newer than the recorder.
+        for recorder in hooks.recorders_for(self, buffer):
+            recorder.prune_from_now_on(grace_seconds)
+
+    def prune(self) -> int:
+        """Prune now, without waiting for more rows, and return the bytes freed."""
+        recorders = registry().of_transform(self._id)
+        if not any(recorder.prunes for recorder in recorders):
+            raise UsageError("Only the buffer knows what is needed. Call prune_with(buffer) first.")
+        for recorder in recorders:
+            recorder.leases.stored()
+        return sum(recorder.prune() for recorder in recorders)
 
     def close(self) -> None:
         """Finish the open segments. Rows stay readable, and later ones begin new episodes."""
-        self._session.close()
-
-    @torch.compiler.disable
-    def _inv_call(self, tensordict: Any) -> Any:
-        if tensordict is None:  # An n-step transform is holding all the rows back.
-            return None
-        parts = _unequal_parts(tensordict)
-        if parts is None:
-            return super()._inv_call(tensordict)
-        if any(holds_references(part.get(key, None)) for part in parts for key in self.in_keys):
-            parts = [self._inv_call(part) for part in parts]
-        else:
-            self._session.tick()
-            parts = self._record_parts(parts)
-        return parts if isinstance(tensordict, list) else lazy_stack(parts, tensordict.stack_dim)
-
-    def _record(self, tensordict: TensorDictBase) -> Any:
-        if not tensordict.batch_size.numel():
-            return None if self._keys_with_pixels(tensordict, False) else tensordict
-        return self._record_parts([tensordict])[0]
-
-    def _keys_with_pixels(self, data: TensorDictBase, assigned: bool) -> list[NestedKey]:
-        keys = []
-        for key in self.in_keys:
-            value = self._entry(data, key, optional=assigned)
-            if value is None and assigned and data.get(next_key(key), None) is not None:
-                raise UsageError(
-                    f"{next_key(key)!r} is stored with {key!r}, and can't be assigned alone. "
-                    "Assign both, or neither."
-                )
-            if value is not None and not holds_references(value):
-                keys.append(key)
-        return keys
-
-    def _record_parts(self, parts: list[TensorDictBase]) -> list[TensorDictBase]:
-        write = calls.current_write()
-        assigned = write is not None and write.index is not None
-        keys = self._keys_with_pixels(parts[0], assigned)
-        if not keys:
-            return parts
-        history = {
-            key: max(0, -int(offsets.min()))
-            for key, offsets in zip(self.in_keys, self._offsets, strict=True)
-            if offsets is not None
-        }
-        given = Circumstances(self._traj_key, history, self._reader.size is not None, self._loads)
-        containers = self._session.containers if write is None else [write.buffer.transform]
-        given.held_back = neighbours.check(self, containers)
-        if write is not None:
-            given.assigned = assigned
-            given.scattered = assigned and not _is_run(write.index)
-            given.stored = lambda key: playback.stored_kind(write.buffer.storage, key)
-        written = self._session.write(Steps(parts, keys, given))
-        if write is not None:
-            write.if_it_fails.append(written.disown)
-        for cause in sorted(written.splits) if history else ():
-            warn_once(
-                (self._session.run, cause),
-                f"{cause}, so an episode in {self._settings.folder} was split. Every frame is "
-                "stored, but offsets= pads at the split as it does at a reset.",
-            )
-        # Without a device, a tensor storage would copy each reference before it wrote it. With
-        # one, a list storage could not stack it with the references that it was given or loaded.
-        copies = write is not None and isinstance(
-            torchrl_private.storage_of(write.buffer), TensorStorage
-        )
-        pairs = zip(parts, written.references, strict=True)
-        return [_with_references(*pair, _CPU if copies else None) for pair in pairs]
+        for recorder in *registry().of_transform(self._id), *self._unattached:
+            recorder.writer.close()
+        for recorder in self._unattached:
+            recorder.writer.rows_stored()
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if write := calls.current_write():
-            self._refuse_pixels(write)
-        if self._decodes and (parts := _unequal_parts(tensordict)):
+        parts = unequal_parts(tensordict) if self._decodes else None
+        if parts:
             return lazy_stack([self.forward(part) for part in parts], tensordict.stack_dim)
+        read = reads.current()
         if self._decodes:
+            frames = self._as_views(read, tensordict, self._decode(tensordict))
             # A copy, because a storage may hand out its own rows.
-            tensordict = put_frames(tensordict.clone(recurse=False), self._decode(tensordict))
-        self._session.tick()
+            tensordict = put_frames(tensordict.clone(recurse=False), frames)
+        elif read is not None and storages.is_shared(torchrl_private.storage_of(read.buffer)):
+            keys = [key for key in self.in_keys if holds_references(tensordict.get(key, None))]
+            copies = {key: torn_rows.whole(tensordict.get(key), read, self) for key in keys}
+            tensordict = put(tensordict.clone(recurse=False), copies)
+        if writes.current() is None:
+            for recorder in registry().of_transform(self._id):
+                for each in recorder, *recorder.siblings:
+                    each.tick()
         return tensordict
 
-    def _refuse_pixels(self, write: calls.Write) -> None:
-        """Given a key or several indices, TorchRL reads the rows and assigns to what it gets."""
-        named = unravel_key((write.index,)) if isinstance(write.index, str | tuple) else None
-        if named is None or not self._decodes:
-            return
-        given = TensorDict({named: write.value} if named else write.value, [])
-        for key in (*self.in_keys, *map(next_key, self.in_keys)):
-            if given.get(key, None) is not None:
-                raise UsageError(
-                    f"buffer[{write.index!r}] = ... passes a buffer's transforms by, so the frames "
-                    f"at {key!r} would be lost. Assign whole rows with a single index, as in "
-                    "buffer[3:5] = rows, or leave the frames out."
-                )
+    def _as_views(
+        self, read: reads.Read | None, rows: TensorDictBase, frames: dict[NestedKey, Any]
+    ) -> dict[NestedKey, Any]:
+        """Where a raw buffer would hand out its own memory, have edits of `frames` stored."""
+        as_recorded = self.device is None and self.dtype is None and self._reader.size is None
+        if read is None or read.index is None or not as_recorded:
+            return frames
+        index = editing.view_index(read.buffer, read.index)
+        if index is None or self not in torchrl_private.transforms_of(read.buffer):
+            return frames
+        pairs = zip(self.in_keys, self._offsets, strict=True)
+        keys = [key for key, offsets in pairs if offsets is None and key in rows.keys(True)]
+        names = frames.keys() & {*keys, *map(next_key, keys)}
+        store = editing.ViewStore(index, rows, keys)
+        return frames | views.watch(read.buffer, {name: frames[name] for name in names}, store)
 
     def _with_goals(self, rows: TensorDictBase, key: NestedKey) -> TensorDictBase:
         """Decode `key` alone, for a buffer that takes goals straight from its storage."""
@@ -230,52 +230,57 @@ class RecordVideoTransform(SessionTransform):
     def _read(self, wanted: list[tuple[NestedKey, Rows]], device: Any) -> list[torch.Tensor]:
         return playback.read(self._reader, wanted, self.dtype, device)
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        super().set_extra_state(state)
-        self._loads += 1
+    # Copies and checkpoints. A recorder has no state of its own: its storages carry the frames.
+
+    def set_container(self, container: Any) -> None:
+        super().set_container(container)
+        if hasattr(container, "transforms"):
+            self._containers.add(container)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state.pop(prefix + "_extra_state", None)  # What earlier releases said of their holds.
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __copy__(self) -> RecordVideoTransform:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def clone(self) -> RecordVideoTransform:
+        twin = super().clone()
+        twin._begin(self._recipe.options, self._recipe.family)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_settings": dataclasses.asdict(self._settings),
-            "_reader": None,
+        options = self._recipe.options
+        state = super().__getstate__()
+        for name in "_recipe", "_reader", "_unattached", "_containers", "_awaited":
+            del state[name]
+        return state | {
+            "_settings": options._asdict() | {"coding": dataclasses.asdict(options.coding)},
+            "_family": self._recipe.family,
+            # A process that is being started shares the buffer. Any other copy works apart.
+            "_id": self._id if get_spawning_popen() else None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        fields = state["_settings"]
-        folder = next(filter(os.path.isdir, paths.candidates(fields["folder"])), fields["folder"])
-        self._settings = Options(
-            **fields | {"folder": folder, "coding": Coding(**fields["coding"])}
-        )
+        super().__setstate__(dict(state))  # TorchRL changes it.
+        fields = self.__dict__.pop("_settings")
+        family = self.__dict__.pop("_family", None)
+        if family is None:  # Format 1.
+            run, saved = self.__dict__.pop("_session")
+            self.__dict__.pop("_lazyclip_pickle", None)
+            family = run[:FAMILY_DIGITS]
+            self._keeps_assigned = (saved or {}).get("assigned", True)
+        folder = fields["folder"]
+        if folder is not None:
+            folder = next(filter(os.path.isdir, paths.candidates(folder)), folder)
+        options = Options(**fields | {"folder": folder, "coding": Coding(**fields["coding"])})
         self._reader = Reader(**self._reading)
-        self._resume_session(state)
-        _watch_buffers()
-
-
-def _watch_buffers() -> None:
-    calls.watch_writes()
-    torchrl_private.decode_hindsight_goals()
-
-
-def _is_run(index: Any) -> bool:
-    return isinstance(index, slice) and index.step in (None, 1)
-
-
-def _with_references(
-    rows: TensorDictBase, references: dict[NestedKey, Fields], device: torch.device | None
-) -> TensorDictBase:
-    rows = rows.exclude(*map(next_key, references))
-    if not all(isinstance(key, str) for key in references):
-        rows = rows.clone(recurse=False)  # Nested tensordicts are still the caller's.
-    return put(rows, {key: from_fields(f, device=device) for key, f in references.items()})
-
-
-def _unequal_parts(data: Any) -> list[TensorDictBase] | None:
-    """The trajectories of a list or a lazy stack, if they differ in length."""
-    parts = data.tensordicts if isinstance(data, LazyStackedTensorDict) else data
-    if isinstance(parts, list) and all(isinstance(part, TensorDictBase) for part in parts):
-        return parts if len({part.batch_size for part in parts}) > 1 else None
-    return None
+        self._begin(options, family, state.get("_id"))
+        container = torchrl_private.pickled_container(state)
+        if container is not None:
+            self._containers.add(container)
 
 
 def _local_folder(directory: paths.PathLike) -> str:

@@ -8,13 +8,13 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from tensordict import NestedKey
 
 from lazyclip._codec.encoder import Coding
+from lazyclip._pruning.leases import LeaseHolder
 from lazyclip._reference import rows as _rows
 from lazyclip._runtime.process import no_fork
 from lazyclip._runtime.threads import run_all
@@ -23,7 +23,6 @@ from lazyclip.errors import VideoAccessError
 from lazyclip.recording import streams
 from lazyclip.recording.cameras import Cameras
 from lazyclip.recording.formats import Format
-from lazyclip.recording.leases import LeaseHolder
 from lazyclip.recording.segments import TrackWriter
 from lazyclip.recording.steps import Steps
 
@@ -34,6 +33,12 @@ _TRACK_IDS = 1 << 24
 # carried its stream on, which rows in no order seldom do by chance.
 _FEW_STREAMS, _BATCHES_IN_ORDER = 4, 5
 
+# Frames kept on either side of a step and its next, whatever `offsets` is, for other readers.
+LEAST_REACH = 16 + 1
+LONGEST_SEGMENT, SHORTEST_SEGMENT = 1024, 16
+# The tracks of a pruned buffer are cut into about this many segments.
+SEGMENTS_PER_BUFFER = 8
+
 # By the number of a stream: a track for each camera.
 Tracks = dict[int, list[TrackWriter]]
 # For each track: the frames to append, the numbers of those that begin an episode, and whether to
@@ -42,11 +47,10 @@ Work = dict[TrackWriter, tuple[list[bytes], set[int], bool]]
 Fields = dict[str, torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Options:
-    folder: str
+class Options(NamedTuple):
+    folder: str | None  # None for one that belongs to the buffer.
     coding: Coding
-    segment_frames: int
+    segment_frames: int | None  # None to suit the buffer.
     max_streams: int
     num_threads: int | None
     reach: int  # How many frames on either side of a step are kept with it.
@@ -63,23 +67,19 @@ class Writer:
     """Belongs to one process. Its threads take turns."""
 
     def __init__(self, options: Options, holder: LeaseHolder) -> None:
-        self.options, self.holder = options, holder
+        self.options, self.holder, self.folder = options, holder, holder.folder
         self._lock = threading.Lock()
         self._streams = streams.Streams({})
         self._tracks: Tracks = {}
         self._numbers, self._track_numbers = itertools.count(), itertools.count()
-        self._cameras = Cameras(options.folder, options.coding)
+        self._cameras = Cameras(self.folder, options.coding)
         self._formats: list[Format] = []
-        self._loads = 0
         # Per thread and track: the first segment of the rows that may not be stored yet.
         self._unstored: dict[threading.Thread, dict[str, int]] = {}
         self._leased: dict[str, int] = {}
 
     def write(self, steps: Steps) -> Written:
         with self._lock:
-            if steps.given.loads != self._loads:  # The buffer holds other rows now.
-                self._cameras = Cameras(self.options.folder, self.options.coding)
-                self._formats, self._loads = [], steps.given.loads
             formats = self._cameras.formats(steps)
             if formats != self._formats:
                 for stream in list(self._tracks):
@@ -87,7 +87,8 @@ class Writer:
                 self._formats = formats
             most = self.options.max_streams
             plan = streams.Plan(self._streams, steps, formats, self._numbers, most)
-            tracks = {n: self._tracks.get(n) or self._new_tracks(formats) for n in plan.fed}
+            length = self._segment_frames(steps.given.capacity, len(plan.after.by_number))
+            tracks = {n: self._tracks.get(n) or self._new_tracks(formats, length) for n in plan.fed}
             try:
                 self._store(plan, tracks)
             except OSError as error:
@@ -101,12 +102,27 @@ class Writer:
             for number in self._streams.by_number.keys() & numbers:
                 self._streams.by_number[number].forget()
 
-    def _new_tracks(self, formats: list[Format]) -> list[TrackWriter]:
-        options, holder, made = self.options, self.holder, []
+    def _segment_frames(self, capacity: int | None, streams: int) -> int:
+        """Pruning deletes whole segments, so each must be a small part of its stream's rows."""
+        if self.options.segment_frames is not None:
+            return self.options.segment_frames
+        if capacity is None or not self.holder.lease.prunes:
+            return LONGEST_SEGMENT
+        share = capacity // (SEGMENTS_PER_BUFFER * streams)
+        return min(max(share, SHORTEST_SEGMENT), LONGEST_SEGMENT)
+
+    def _new_id(self) -> str:
+        return f"{self.holder.id}{next(self._track_numbers) % _TRACK_IDS:06x}"
+
+    def own_track(self, like: Track) -> Track:
+        """A new track of this run, for a copy of another's frames."""
+        return like._replace(folder=self.folder, run=self.holder.run, id=self._new_id())
+
+    def _new_tracks(self, formats: list[Format], segment_frames: int) -> list[TrackWriter]:
+        made = []
         for form in formats:
-            name = f"{holder.id}{next(self._track_numbers) % _TRACK_IDS:06x}"
-            names = options.folder, label_of(form.key), holder.run, name
-            timing = options.segment_frames, options.coding.fps
+            names = self.folder, label_of(form.key), self.holder.run, self._new_id()
+            timing = segment_frames, self.options.coding.fps
             track = Track(*names, *timing, form.layout, form.has_next, form.margin)
             made.append(TrackWriter(track, form.picture, form.packed, form.coding))
         return made
@@ -146,7 +162,7 @@ class Writer:
 
     def _first_needed(self, writer: TrackWriter) -> int:
         first = writer.length - 1 - self.options.reach - 2 * writer.track.margin
-        return max(first, 0) // self.options.segment_frames
+        return max(first, 0) // writer.track.segment_frames
 
     def _renew_lease(self) -> None:
         """Keep pruning away from open segments, and from rows on their way to the storage."""
@@ -159,12 +175,15 @@ class Writer:
 
     def _explain(self, error: OSError) -> VideoAccessError:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some space, or call prune_with(buffer)" if full else "Check the folder"
+        remedy = "Free some space" if full else "Check the folder"
+        if full:
+            pruned = self.holder.lease.prunes
+            remedy += ", or name a larger folder" if pruned else ", or call prune_with(buffer)"
         if error.errno == errno.ENOENT:
             remedy = "The folder or a file in it was deleted or moved, so earlier rows may have "
             remedy += "lost their frames. Restore it or empty the buffer"
         explained = VideoAccessError(
-            f"Recording to {self.options.folder} failed: {error.strerror or error}. No row of "
+            f"Recording to {self.folder} failed: {error.strerror or error}. No row of "
             f"this batch was stored. {remedy}, then add it again."
         )
         explained.errno = error.errno
@@ -197,9 +216,20 @@ class Writer:
             for stream in list(self._tracks):
                 self._close(stream)
 
+    def start_afresh(self) -> None:
+        """The storage holds other rows now, which may be of another kind."""
+        self.close()
+        with self._lock:
+            self._cameras, self._formats = Cameras(self.folder, self.options.coding), []
+            self._streams = streams.Streams({})
+
 
 def _earliest(*leased: dict[str, int]) -> dict[str, int]:
-    return dict(sorted((pair for held in leased for pair in held.items()), reverse=True))
+    earliest: dict[str, int] = {}
+    for held in leased:
+        for track, segment in held.items():
+            earliest[track] = min(segment, earliest.get(track, segment))
+    return earliest
 
 
 def _stage(work: Work, threads: int | None) -> None:

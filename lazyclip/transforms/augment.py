@@ -15,8 +15,10 @@ from lazyclip._reference.rows import integers
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip.errors import LazyClipWarning, UsageError
+from lazyclip.transforms import reads
 from lazyclip.transforms.base import BufferTransform
 from lazyclip.transforms.entries import TRAJECTORY_KEYS, next_key, put, writable
+from lazyclip.transforms.slices import slice_lengths
 
 # The columns of a clip's draws, each uniform on [0, 1).
 _TOP, _LEFT, _DOWN, _RIGHT, _FLIP = range(5)
@@ -29,7 +31,7 @@ class AugmentClipTransform(BufferTransform):
     """Crops, shifts and flips decoded frames at random, with one draw for each clip.
 
     A clip is one entry along the first batch dimension: all of its window, its time steps, its
-    keys and its next frames. For a `SliceSampler`'s flat batches, pass `slice_len`.
+    keys and its next frames. In a buffer that samples slices, each slice is a clip.
 
     Args:
         in_keys: Where the `[..., C, H, W]` frames are. A decoded `("next", key)` goes with each.
@@ -37,10 +39,12 @@ class AugmentClipTransform(BufferTransform):
         crop: `(height, width)`, or one number for a square, to cut out of each frame.
         shift: Move by up to this many pixels each way, repeating the frame's edge.
         flip: The chance of mirroring left to right. True means 0.5.
-        slice_len: How many consecutive entries make one clip.
+        slice_len: How many consecutive entries make one clip. By default, as the buffer samples.
         train: If false, take the centre crop and do nothing else.
         seed: For draws of its own. By default they follow `torch.manual_seed`.
     """
+
+    _works_row_by_row = _includes_next = True
 
     def __init__(
         self,
@@ -97,7 +101,7 @@ class AugmentClipTransform(BufferTransform):
                 f"AugmentClipTransform takes a tensordict, got {type(tensordict).__name__}. Its "
                 "batch size says where one clip ends and the next begins."
             )
-        draws = self._draw(self._count_clips(tensordict))
+        draws = self._draws_for(tensordict)
         results = {}
         pairs = dict(zip(self.in_keys, self.out_keys, strict=True))
         following = {next_key(key): next_key(out_key) for key, out_key in pairs.items()}
@@ -108,6 +112,17 @@ class AugmentClipTransform(BufferTransform):
                 results[out_key] = self._augment(frames, draws, key)
         return put(writable(tensordict), results)
 
+    def _draws_for(self, data: TensorDictBase) -> np.ndarray:
+        """A row for each of the equal parts of the batch."""
+        read = reads.current()
+        follows_sampler = self.slice_len is None and self._random and data.ndim
+        if follows_sampler and read is not None and read.batch_size is not None:
+            lengths = slice_lengths(read, self, data)
+            if lengths is not None:
+                draws = self._draw(len(lengths))
+                return draws if len(set(lengths)) == 1 else draws.repeat(lengths, axis=0)
+        return self._draw(self._count_clips(data))
+
     def _count_clips(self, data: TensorDictBase) -> int:
         if not data.ndim:
             return 1
@@ -115,7 +130,7 @@ class AugmentClipTransform(BufferTransform):
         if self.slice_len is None:
             if data.names[0] == "time":
                 return 1
-            if self._random and data.ndim == 1:
+            if self._random and data.ndim == 1 and reads.current() is None:
                 _warn_of_slices(data)
             return rows
         if data.ndim > 1 and data.shape[1] == self.slice_len:  # The sampler has split them.
@@ -186,7 +201,7 @@ def _overlap(start: int, have: int, want: int) -> tuple[slice, int, int]:
 
 
 def _warn_of_slices(data: TensorDictBase) -> None:
-    """A sampler marks its slices only after the transforms have run, so look for their pattern."""
+    """Outside a buffer there is no sampler to ask, so look for the pattern of its slices."""
     for key in TRAJECTORY_KEYS:
         ids = data.get(key, None)
         if isinstance(ids, torch.Tensor) and ids.numel() == len(data) >= 24:

@@ -19,8 +19,8 @@ from lazyclip._reference.rows import Rows
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip.errors import UsageError
 from lazyclip.ref import holds_references, output_device
-from lazyclip.transforms import torchrl_private, torchrl_refs
-from lazyclip.transforms.entries import key_list, pad_key
+from lazyclip.transforms import reads, torchrl_refs, torn_rows
+from lazyclip.transforms.entries import key_list, next_key, pad_key
 
 # Where frames go, and their references.
 Outputs = Iterable[tuple[NestedKey, Rows]]
@@ -37,7 +37,7 @@ class BufferTransform(Transform):
         if len(in_keys) != len(out_keys):
             raise UsageError(f"There are {len(in_keys)} in_keys but {len(out_keys)} out_keys.")
         super().__init__(in_keys=in_keys, out_keys=out_keys)
-        torchrl_private.watch_reads()
+        reads.watch()
 
     def __getstate__(self) -> dict[str, Any]:
         # A stored format, so subclasses add plain values and none of our classes.
@@ -46,7 +46,7 @@ class BufferTransform(Transform):
     def __setstate__(self, state: dict[str, Any]) -> None:
         refuse_newer("This transform", state.get("_format", 1), self._newest_format)
         super().__setstate__(state)
-        torchrl_private.watch_reads()
+        reads.watch()
 
     def _entry(self, data: TensorDictBase, key: NestedKey, optional: bool = False) -> Any:
         value = data.get(key, None)
@@ -71,6 +71,7 @@ class DecodingTransform(BufferTransform):
     dtype: torch.dtype | None
     _offsets: list[Ints | None]
     _reader: Reader
+    _works_row_by_row = _decodes_on_demand = True
     _if_no_references = "Check in_keys, and that nothing decoded it before."
 
     def _outputs(self, out_key: NestedKey, rows: Rows, offsets: Ints | None) -> Outputs:
@@ -80,10 +81,14 @@ class DecodingTransform(BufferTransform):
         """For each key, a tensor with an entry for each of its rows."""
         return self._reader.read([rows.request(self.dtype) for _, rows in wanted], device)
 
+    def _is_wanted(self, read: reads.Read, out_key: NestedKey) -> bool:
+        names = out_key, next_key(out_key)
+        return read.keys is None or any(read.wants(n) or read.wants(pad_key(n)) for n in names)
+
     def _decode(self, data: TensorDictBase, optional: bool = False) -> dict[NestedKey, Any]:
         """The entries to add to `data`."""
         wanted: dict[torch.device, list[tuple[NestedKey, Rows]]] = {}
-        results = {}
+        results, read = {}, reads.current()
         for key, out_key, offsets in zip(self.in_keys, self.out_keys, self._offsets, strict=True):
             value = torchrl_refs.convert(self._entry(data, key, optional))
             if value is None:
@@ -93,13 +98,16 @@ class DecodingTransform(BufferTransform):
                     f"{type(self).__name__} expected a VideoClipRef at {key!r}, got "
                     f"{type(value).__name__}. {self._if_no_references}"
                 )
-            given = Rows.of(value)
+            if read is not None and not self._is_wanted(read, out_key):
+                continue
+            given = Rows.of(value if read is None else torn_rows.whole(value, read, self))
             device = output_device(self.device, given, value)
             for name, rows in self._outputs(out_key, given, offsets):
                 if offsets is not None:
                     rows, is_pad = rows.window(offsets)
                     results[pad_key(name)] = torch.from_numpy(is_pad).to(device)
-                wanted.setdefault(device, []).append((name, rows))
+                if read is None or read.wants(name):
+                    wanted.setdefault(device, []).append((name, rows))
         for device, group in wanted.items():
             for (name, rows), frames in zip(group, self._read(group, device), strict=True):
                 results[name] = rows.shaped(frames)

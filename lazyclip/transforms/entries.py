@@ -11,7 +11,7 @@ from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, unravel
 from lazyclip._index.index import Ints
 from lazyclip._reference.rows import window_offsets
 from lazyclip.errors import UsageError
-from lazyclip.transforms.torchrl_private import reads_under_way
+from lazyclip.transforms import reads
 
 TRAJECTORY_KEYS = (("collector", "traj_ids"), "traj_ids", "episode")
 
@@ -68,4 +68,4 @@ def writable(data: TensorDictBase) -> TensorDictBase:
 
     `buffer[:]` hands out a full storage's own tensordict, and a list storage its own rows.
     """
-    return data.clone(recurse=False) if reads_under_way(on_this_thread=True) else data
+    return data.clone(recurse=False) if reads.current() else data

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection, is_tensorclass
 from torchrl import data as rl
 from torchrl import envs
+from torchrl.data.replay_buffers.sample_units import Sequence
 
-from lazyclip._runtime.process import per_process
 from lazyclip.ref import VideoClipRef
-
-# A call that reads rows from a buffer: its thread, and a token of its own.
-Read = tuple[int, object]
 
 # Called in place of a method, with that method and then its arguments.
 Around = Callable[..., Any]
-
-_reads = per_process(set[Read])
 
 
 def replay_lock(buffer: Any) -> Any:
@@ -68,8 +61,32 @@ def item_reader(storage: Any) -> Callable[[int], Any]:
     return storage._get_item
 
 
-def member_storages(storage: Any) -> Iterable[Any]:
-    return storage._storages if isinstance(storage, rl.StorageEnsemble) else ()
+def note_change(storage: Any) -> None:
+    """Tell those who cache what a storage holds that its rows were changed through a view."""
+    storage._bump_mutation_revision()
+
+
+def members(buffer: Any) -> list[Any]:
+    """The buffers that hold the rows: an ensemble's, or else this one."""
+    inner = vars(buffer).get("_rbs")
+    return [leaf for member in inner for leaf in members(member)] if inner else [buffer]
+
+
+def buffers_of(storage: Any) -> list[Any]:
+    attached = vars(storage).get("_attached_entities_list") or ()
+    return [entity for entity in attached if isinstance(entity, rl.ReplayBuffer)]
+
+
+def buffer_rows(buffer: Any, index: Any = slice(None)) -> Any:
+    """What `buffer[index]` gives its transforms."""
+    if buffer.dim_extend:
+        return buffer._transpose(buffer.storage[:])[index]
+    rows = buffer.storage[index]
+    return buffer._collate_fn(rows) if isinstance(rows, list) else rows
+
+
+def pinned(buffer: Any, value: Any) -> Any:
+    return value.pin_memory() if buffer._pin_memory and hasattr(value, "pin_memory") else value
 
 
 def entries_of(data: Any) -> Mapping[str, Any] | None:
@@ -89,7 +106,7 @@ def entries_of(data: Any) -> Mapping[str, Any] | None:
 
 def memmap_file(storage: Any) -> str | None:
     """A file that exists while a storage's rows do, if they can outlast its processes."""
-    if getattr(storage, "_scratch_dir_is_temp", False):
+    if getattr(storage, "_scratch_dir_is_temp", False) or type(storage) is rl.LazyTensorStorage:
         return None
     if (rows := allocated_rows(storage)) is None:
         folder = getattr(storage, "scratch_dir", None)
@@ -112,39 +129,21 @@ def write_count(buffer: Any) -> int:
     return int(getattr(getattr(buffer, "_writer", None), "_write_count", 0))
 
 
-def transforms_of(buffer: Any) -> Iterable[Any]:
-    """All in a buffer, at any depth. Nothing if it is remote, or is not yet whole."""
-    transform, storage = (vars(buffer).get(name) for name in ("_transform", "_storage"))
-    whole = hasattr(transform, "_modules") and hasattr(storage, "max_size")
-    return transform.modules() if whole else ()  # type: ignore[union-attr]
+def flattened(transform: Any) -> list[Any]:
+    """The transforms inside any `Compose`, in the order of sampling."""
+    if isinstance(transform, envs.Compose):
+        return [inner for each in transform.transforms for inner in flattened(each)]
+    return [transform]
 
 
-@contextlib.contextmanager
-def paused(buffer: Any) -> Iterator[Any]:
-    """Keep this process's threads off a buffer, as its saves do. Gives its prefetched batches."""
-    with buffer._capture_prefetch_state(clone_queue=False) as state:
-        yield state["queue"]
+def is_whole(buffer: Any) -> bool:
+    """Not if the buffer is remote, or is still being built or unpickled."""
+    transform, storage = vars(buffer).get("_transform"), vars(buffer).get("_storage")
+    return hasattr(transform, "_modules") and hasattr(storage, "max_size")
 
 
-def detach_state_dict(storage: Any, state: dict[str, Any]) -> None:
-    """Copy the rows in a storage's state dict, which are otherwise its own tensors."""
-    if isinstance(storage, rl.TensorStorage):
-        _copied(state["_storage"])
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):  # In place, as the dict has attributes.
-        value.update({key: _copied(entry) for key, entry in value.items()})
-    return value.clone() if isinstance(value, torch.Tensor) else value
-
-
-def detach_pickled_rows(state: dict[str, Any]) -> None:
-    """The same for a storage's pickled state. A memmap is pickled as the names of its files."""
-    rows = state["_storage"]
-    if isinstance(rows, list):
-        state.update({k: list(state[k]) for k in ("_storage", "_metadata") if k in state})
-    elif is_tensor_collection(rows) and not rows.is_memmap():
-        state["_storage"] = rows.clone()
+def transforms_of(buffer: Any) -> list[Any]:
+    return flattened(buffer._transform) if is_whole(buffer) else []
 
 
 def pickled_container(state: dict[str, Any]) -> Any:
@@ -152,10 +151,9 @@ def pickled_container(state: dict[str, Any]) -> Any:
     return state["_container"]
 
 
-def reads_under_way(*, on_this_thread: bool) -> set[Read]:
-    """The calls that may have drawn rows and not yet returned them, here or on other threads."""
-    me = threading.get_ident()
-    return {read for read in _reads().copy() if (read[0] == me) == on_this_thread}
+def applies_to_each_key(transform: Any) -> bool:
+    """Whether it leaves `forward` to TorchRL, which maps each of `in_keys` to an out key."""
+    return type(transform).forward is envs.Transform.forward
 
 
 def _family(base: type) -> list[type]:
@@ -165,42 +163,46 @@ def _family(base: type) -> list[type]:
     return classes
 
 
-def _wrap(classes: Iterable[type], names: Iterable[str], around: Around) -> None:
-    for owner in classes:
-        for name in vars(owner).keys() & names:
-            if not hasattr(vars(owner)[name], "watched_by_lazyclip"):
-                setattr(owner, name, _watched(vars(owner)[name], around))
+# TorchRL's own buffers that get their work done by a base class, a member or an actor.
+_DELEGATING = {"RayReplayBuffer", "RemoteTensorDictReplayBuffer", "ReplayBufferEnsemble"}
+# The methods that its other buffers override without calling their base.
+_OVERRIDDEN = {"add", "extend", "_sample"}
 
 
-def watch_reads() -> None:
-    """Wrap the methods that draw rows and transform them, so that each call is on record.
-
-    TorchRL has no hook for this: a buffer tells its transforms neither that it has drawn rows,
-    nor that those may be the storage's own. The wrappers change no argument and no result.
-    """
-    _wrap([rl.OfflineToOnlineReplayBuffer], ["sample"], _read)
-    _wrap([rl.StorageEnsemble], ["get"], _read)
-    _wrap(_family(rl.ReplayBuffer), ["_sample", "__getitem__", "query"], _read)
+def _is_torchrls(owner: type) -> bool:
+    module = sys.modules.get(owner.__module__)
+    return owner.__module__.startswith("torchrl.") and getattr(module, owner.__name__, 0) is owner
 
 
-def watch_writes(*, added: Around, assigned: Around) -> None:
-    """Wrap the methods that transform rows and store them."""
-    _wrap(_family(rl.ReplayBuffer), ["add", "extend"], added)
-    _wrap(_family(rl.ReplayBuffer), ["__setitem__"], assigned)
+def _wrap(owner: type, name: str, around: Around) -> None:
+    method = vars(owner).get(name)
+    if method is not None and not hasattr(method, "watched_by_lazyclip"):
+        setattr(owner, name, _watched(method, around))
 
 
-def watch_buffers(*, built: Around, saved: Around, loaded: Around, emptied: Around) -> None:
-    buffers = _family(rl.ReplayBuffer)
-    _wrap(buffers, ["_init", "append_transform", "insert_transform", "__setstate__"], built)
-    _wrap(buffers, ["dumps", "state_dict"], saved)
-    _wrap(buffers, ["loads", "load_state_dict"], loaded)
-    _wrap(buffers, ["empty"], emptied)
+def wrap_buffers(**wrappers: Around) -> None:
+    """Wrap methods of all kinds of buffer. TorchRL has no hooks that could serve instead."""
+    for owner in _family(rl.ReplayBuffer):
+        names: Iterable[str] = wrappers
+        if owner is not rl.ReplayBuffer and _is_torchrls(owner):
+            names = () if owner.__name__ in _DELEGATING else _OVERRIDDEN & wrappers.keys()
+        for name in names:
+            _wrap(owner, name, wrappers[name])
 
 
-def watch_storages(*, saved: Around, pickled: Around, unpickled: Around) -> None:
-    _wrap(_family(rl.Storage), ["dumps", "state_dict"], saved)
-    _wrap([rl.TensorStorage, rl.ListStorage], ["__getstate__"], pickled)
-    _wrap([rl.Storage], ["__setstate__"], unpickled)
+def wrap_storage(kind: type, **wrappers: Around) -> None:
+    """Wrap the methods that one kind of storage has, wherever it inherits them from."""
+    for name, around in wrappers.items():
+        _wrap(next(owner for owner in kind.__mro__ if name in vars(owner)), name, around)
+
+
+def watch_reads(*, sampled: Around, indexed: Around, other: Around) -> None:
+    _wrap(rl.OfflineToOnlineReplayBuffer, "sample", other)
+    wrap_buffers(_sample=sampled, __getitem__=indexed, query=other)
+
+
+def watch_building(built: Around) -> None:
+    wrap_buffers(_init=built, append_transform=built, insert_transform=built, __setstate__=built)
 
 
 def _watched(method: Callable[..., Any], around: Around) -> Callable[..., Any]:
@@ -211,16 +213,6 @@ def _watched(method: Callable[..., Any], around: Around) -> Callable[..., Any]:
 
     vars(watched)["watched_by_lazyclip"] = True
     return watched
-
-
-@torch.compiler.disable(recursive=False)
-def _read(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    reads, read = _reads(), (threading.get_ident(), object())
-    try:
-        reads.add(read)
-        return method(*args, **kwargs)
-    finally:
-        reads.discard(read)
 
 
 def rows_held_back(transform: Any) -> Any:
@@ -285,6 +277,14 @@ def collated(buffer: Any, rows: Any) -> Any:
 def expands_samples(buffer: Any) -> bool:
     """Whether the buffer has a `sample_unit`, which adds rows to those that its sampler draws."""
     return buffer._sample_unit is not None
+
+
+def sequence_length(buffer: Any) -> int | None:
+    """How many consecutive steps the buffer's `sample_unit` makes of each row, if it does."""
+    unit = buffer._sample_unit
+    if not isinstance(unit, Sequence):
+        return None
+    return int(unit.burn_in + unit.length + unit.bootstrap)
 
 
 def revision(storage: Any) -> int:

@@ -1,4 +1,4 @@
-"""Training jobs in processes of their own, which do as they are told, by public names."""
+"""Training jobs in processes of their own, which do all to a recorded buffer and to a raw one."""
 
 import contextlib
 import copy
@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import sys
+import tempfile
 import traceback
 import warnings
 from multiprocessing import reduction
@@ -19,12 +20,16 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl import data as rl
+from torchrl.checkpoint import Checkpoint
 
-from lazyclip import RecordVideoTransform, VideoClipRef
+import lazyclip
+from lazyclip import RecordVideoTransform
+from lazyclip.recording.registry import registry
 
 CAPACITY, SEGMENT = 12, 6
-FIELDS = ("record", "frame_index", "episode", "guard")
 OFFSETS = np.array([-3, 0, 2])
+NEXT = ("next", "pixels")
+EDITED = 2**30  # Frames from this number on were put into rows, and follow no other.
 
 
 def frames(numbers):
@@ -33,128 +38,190 @@ def frames(numbers):
     return torch.from_numpy(np.tile(row, 64)).view(-1, 1, 16, 16)
 
 
-def shown(batch):
-    """The number that each row shows, once its window and its next frame are seen to fit that."""
-    found = []
-    for key in ("pixels",), ("next", "pixels"):
-        words = batch[key].contiguous().numpy().reshape(-1, len(OFFSETS), 256).view("<u4")
-        numbers, is_pad = words[..., 0].astype(int), batch[(*key[:-1], "pixels_is_pad")].numpy()
-        assert (words == words[..., :1]).all(), "a frame is not exact"
-        assert (is_pad | (numbers == numbers[:, 1:2] + OFFSETS)).all(), "a window is wrong"
-        found.append(numbers[:, 1])
-    assert (found[1] == found[0] + 1).all(), "a next frame is wrong"
-    return found[0].tolist()
-
-
-def new_recorder(folder, codec="h264"):
-    options = {"segment_frames": SEGMENT, "offsets": OFFSETS.tolist(), "num_threads": 1}
-    return RecordVideoTransform(folder, in_keys=["pixels"], codec=codec, **options)
-
-
 def steps(numbers, done):
     following = {"pixels": frames(np.add(numbers, 1)), "done": torch.tensor(done)[:, None]}
-    return TensorDict({"pixels": frames(numbers), "next": following}, [len(numbers)])
+    entries = {"pixels": frames(numbers), "reward": torch.tensor(numbers) % 97, "next": following}
+    return TensorDict(entries, [len(numbers)])
 
 
-def as_bytes(references):
-    """The 296 bytes of each row."""
-    arrays = [references.get(name).numpy() for name in FIELDS]
-    count = arrays[1].size
-    joined = np.hstack([array.reshape(count, -1).view(np.uint8) for array in arrays])
-    return list(map(bytes, joined))
+def shown(pixels):
+    words = pixels.contiguous().numpy().reshape(-1, 256).view("<u4")
+    assert (words == words[:, :1]).all(), "a frame is not exact"
+    return words[:, 0].astype(int).reshape(pixels.shape[:-3])
 
 
-def from_bytes(rows):
-    table = np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), -1)
-    numbers = table[:, 264:].view("<i8")
-    arrays = table[:, :264], numbers[:, 0], numbers[:, 1:3], numbers[:, 3]
-    fields = {name: torch.tensor(array) for name, array in zip(FIELDS, arrays, strict=True)}
-    done = torch.ones(len(rows), 1, dtype=bool)
-    references = VideoClipRef.from_tensordict(TensorDict(fields, [len(rows)]))
-    return TensorDict({"pixels": references, "next": {"done": done}}, [len(rows)])
+def plain(batch):
+    """Without windows, once those are seen to hold the row's own history or marked padding."""
+    batch = batch.clone()
+    for key in ("pixels",), NEXT:
+        is_pad = batch.pop((*key[:-1], "pixels_is_pad"), None)
+        if is_pad is not None:
+            numbers = shown(batch[key])
+            edited = (numbers >= EDITED).any(-1, keepdims=True)
+            follows = numbers == numbers[..., 1:2] + OFFSETS
+            assert (is_pad.numpy() | follows | edited).all(), "a window is wrong"
+            pixels = batch.pop(key)[..., 1, :, :, :]
+            batch[key] = pixels
+    return batch
+
+
+def assert_same(got, raw):
+    got = plain(got)
+    assert set(got.keys(True, True)) == set(raw.keys(True, True)), "other keys than raw"
+    for key, value in raw.items(True, True):
+        assert torch.equal(got[key], value), f"{key} differs from raw"
+
+
+def new_buffer(kind, path, recorder=None):
+    # Without `compilable`, a forked copy would share its length and cursor, but not its rows.
+    storage = {
+        "tensor": lambda: rl.LazyTensorStorage(CAPACITY, compilable=True),
+        "list": lambda: rl.LazyStackStorage(CAPACITY),
+        "memmap": lambda: rl.LazyMemmapStorage(CAPACITY, scratch_dir=path),
+        "reopened": lambda: rl.TensorStorage(TensorDict.load_memmap(path)),
+    }[kind]()
+    writer = rl.RoundRobinWriter(compilable=kind in ("tensor", "list"))
+    return rl.ReplayBuffer(storage=storage, writer=writer, transform=recorder)
+
+
+def new_recorder(folder, codec, windows):
+    options = {"segment_frames": SEGMENT, "keyframe_interval": 3, "num_threads": 1}
+    offsets = OFFSETS.tolist() if windows else None
+    return RecordVideoTransform(folder, in_keys=["pixels"], codec=codec, offsets=offsets, **options)
+
+
+def save(buffer, way, path):
+    if way == "dumps":
+        buffer.dumps(path)
+    elif way in ("directory", "archive"):
+        Checkpoint(format=way, buffer=buffer).save(path)
+    else:
+        torch.save(buffer.state_dict() if way == "state_dict" else buffer, path)
+
+
+def load(buffer, way, path):
+    if way == "pickle":
+        return torch.load(path, weights_only=False)
+    if way == "dumps":
+        buffer.loads(path)
+    elif way == "state_dict":
+        buffer.load_state_dict(torch.load(path, weights_only=True))
+    else:
+        Checkpoint(buffer=buffer).load(path)
+    return buffer
 
 
 class Script:
-    """What runs inside a job. Each method takes the name of one of its buffers."""
+    """What runs inside a job. Each method takes the name of one of its pairs of buffers."""
 
     def __init__(self, pipe):
-        self.pipe, self.buffers = pipe, {}
+        self.pipe, self.pairs = pipe, {}
 
     def _recorder(self, name):
-        return self.buffers[name].transform[0]
+        return self.pairs[name][0].transform[0]
 
-    def _build(self, name, recorder, kind, path):
-        # Without `compilable`, a forked copy would share its length and cursor, but not its rows.
-        private = kind in ("tensor", "list")
-        storage = {
-            "tensor": lambda: rl.LazyTensorStorage(CAPACITY, compilable=True),
-            "list": lambda: rl.LazyStackStorage(CAPACITY),
-            "memmap": lambda: rl.LazyMemmapStorage(CAPACITY, scratch_dir=path),
-            "reopened": lambda: rl.TensorStorage(TensorDict.load_memmap(path)),
-        }[kind]()
-        writer = rl.RoundRobinWriter(compilable=private)
-        self.buffers[name] = rl.ReplayBuffer(storage=storage, writer=writer, transform=recorder)
-
-    def start(self, name, folder, codec, kind, path):
-        self._build(name, new_recorder(folder, codec), kind, path)
-
-    def beside(self, name, other, how, kind, path):
-        recorder = self._recorder(other)
-        self._build(name, recorder.clone() if how == "clone" else recorder, kind, path)
+    def start(self, name, kind, paths, options, first_rows=None):
+        """With `first_rows`, the recorder comes only after they were stored raw."""
+        recorder = new_recorder(*options)
+        recorded = new_buffer(kind, paths[0], None if first_rows else recorder)
+        self.pairs[name] = recorded, new_buffer(kind, paths[1])
+        if first_rows:
+            self.write(name, *first_rows)
+            recorded.insert_transform(0, recorder)
 
     def deepcopy(self, name, other):
-        self.buffers[name] = copy.deepcopy(self.buffers[other])
-        self._move_on(other)
+        self.pairs[name] = tuple(map(copy.deepcopy, self.pairs[other]))
 
-    def prune_with(self, name, keep):
-        self._recorder(name).prune_with(self.buffers[name], keep_checkpoints=keep, grace_seconds=0)
+    def prune_with(self, name):
+        self._recorder(name).prune_with(self.pairs[name][0], grace_seconds=0)
 
     def prune(self, name):
         self._recorder(name).prune()
 
     def write(self, name, numbers, done):
-        rb, batch = self.buffers[name], steps(numbers, done)
-        rb.add(batch[0]) if len(numbers) == 1 else rb.extend(batch)
+        for buffer in self.pairs[name]:
+            batch = steps(numbers, done)
+            buffer.add(batch[0]) if len(numbers) == 1 else buffer.extend(batch)
 
-    def assign(self, name, numbers, done, index):
-        self.buffers[name][torch.tensor(index)] = steps(numbers, done)
+    def assign(self, name, numbers, index):
+        for buffer in self.pairs[name]:
+            buffer[torch.tensor(index)] = steps(numbers, [True] * len(index))
 
-    def receive(self, name, rows):
-        self.buffers[name].extend(from_bytes(rows))
+    def write_back(self, name, index, edit):
+        """Relabel some rows, and return whether that took any disk."""
+        before = self._frames_on_disk(name)
+        for buffer in self.pairs[name]:
+            batch = buffer[torch.tensor(index)].contiguous().clone()
+            batch["reward"] += 1
+            if edit:
+                batch["pixels"][0] = frames([edit])[0]
+            buffer[torch.tensor(index)] = batch
+        return self._frames_on_disk(name) > before
+
+    def assign_key(self, name, value):
+        for buffer in self.pairs[name]:
+            rewards = torch.arange(len(buffer)) + value
+            if buffer is self.pairs[name][0]:
+                buffer["reward"] = rewards
+            else:  # TorchRL drops that assignment unless the storage is full.
+                buffer.storage[:].set_("reward", rewards)
+
+    def edit(self, name, how, key, row, number):
+        for buffer in self.pairs[name]:
+            frame = frames([number])[0]
+            if how == "view":
+                buffer[row][key].copy_(frame)
+            elif how == "key":
+                buffer[key][row] = frame
+            else:
+                buffer.set_at_(key, frame, row)
+
+    def read(self, name, key, row):
+        recorded, raw = self.pairs[name]
+        assert_same(recorded[row], raw[row])
+        assert torch.equal(recorded[key], raw[key]), f"{key} differs from raw"
+
+    def copy_rows(self, name, other):
+        """As references, which the other buffer's storage gives."""
+        for buffer, source in zip(self.pairs[name], self.pairs[other], strict=True):
+            buffer.extend(source.storage[:3].contiguous().clone())
 
     def empty(self, name):
-        self.buffers[name].empty()
+        for buffer in self.pairs[name]:
+            buffer.empty()
 
-    def sample(self, name):
-        batch, info = self.buffers[name].sample(3, return_info=True)
-        return info["index"].tolist(), shown(batch)
+    def sample(self, name, seed):
+        batches = []
+        for buffer in self.pairs[name]:
+            torch.manual_seed(seed)
+            batches.append(buffer.sample(3))
+        assert_same(*batches)
 
-    def _move_on(self, name):
-        if len(self.buffers[name]):
-            self.buffers[name].sample(1)
+    def save(self, name, way, paths):
+        for buffer, path in zip(self.pairs[name], paths, strict=True):
+            save(buffer, way, path)
 
-    def save(self, name, way, path, ties):
-        rb = self.buffers[name]
-        if way == "dumps":
-            rb.dumps(path)
-        elif way == "cut short":
-            rb.state_dict()
-        else:
-            torch.save(rb.state_dict() if way == "state_dict" else rb, path)
-            self._move_on(name)
-        if ties:
-            self._recorder(name).keep_checkpoint(path)
+    def load(self, name, way, paths):
+        pairs = zip(self.pairs.get(name, (None, None)), paths, strict=True)
+        self.pairs[name] = tuple(load(buffer, way, path) for buffer, path in pairs)
 
-    def load(self, name, way, path):
-        if way == "dumps":
-            self.buffers[name].loads(path)
-        elif way == "state_dict":
-            self.buffers[name].load_state_dict(torch.load(path, weights_only=False))
-        else:
-            self.buffers[name] = torch.load(path, weights_only=False)
+    def agree_after_a_kill(self, name, written):
+        """The recorded rows were being written, and the raw ones not yet."""
+        recorded, raw = self.pairs[name]
+        rows = plain(recorded[:])
+        for got, old in zip(shown(rows["pixels"]), shown(raw[:]["pixels"]), strict=True):
+            assert got == old or got in written, "a row shows a frame that was never written to it"
+        raw.storage[:].update_(rows)
+
+    def compare(self, name):
+        lazyclip.clear_video_decoder_cache()
+        recorded, raw = self.pairs[name]
+        assert len(recorded) == len(raw)
+        if len(raw):
+            assert_same(recorded[:], raw[:])
 
     def close(self, _):
-        self.buffers.clear()
+        self.pairs.clear()
         gc.collect()
 
     def fork(self, _):
@@ -166,11 +233,23 @@ class Script:
         self.pipe = theirs
         self.serve()
 
-    def _rows(self, name):
-        storage = self.buffers[name].storage if name in self.buffers else ()
-        if isinstance(storage, rl.ListStorage):
-            return [row for at in range(len(storage)) for row in as_bytes(storage[at]["pixels"])]
-        return as_bytes(storage[:]["pixels"]) if len(storage) else []
+    def _own(self, name):
+        return next(iter(registry().of(self.pairs[name][0].storage).values()))
+
+    def _frames_on_disk(self, name):
+        own = self._own(name)
+        return sum(e.stat().st_size for e in os.scandir(own.home) if own.run in e.name)
+
+    def describe(self, name):
+        """The folder and run of a pair, and its rows' tracks, frames, episode starts and stops."""
+        own, storage = self._own(name), self.pairs[name][0].storage
+        rows = []
+        if len(storage):
+            references = storage[:]["pixels"]
+            tracks = [bytes(track).hex() for track in references.get("record").numpy()[:, 12:20]]
+            numbers = references.get("frame_index").tolist(), *references.get("episode").T.tolist()
+            rows = list(zip(tracks, *numbers, strict=True))
+        return own.home, own.run, rows
 
     def serve(self):
         try:
@@ -178,38 +257,47 @@ class Script:
                 method, name, arguments, dies_after = self.pipe.recv()
                 try:
                     if dies_after is not None:
+                        self.pairs[name] = self.pairs[name][0], _Idle()
                         sys.setprofile(_killer(dies_after))
                     result = getattr(self, method)(name, *arguments)
                     if dies_after is not None:
                         os.kill(os.getpid(), signal.SIGKILL)
-                    self.pipe.send((None, result, self._rows(name)))
+                    self.pipe.send((None, result))
                 except Exception:
-                    self.pipe.send((traceback.format_exc(), None, None))
+                    self.pipe.send((traceback.format_exc(), None))
         finally:
             os._exit(0)
+
+
+class _Idle:
+    """Takes the place of the raw buffer in a job that is about to be killed."""
+
+    def __getattr__(self, name):
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def warm_up(folder):
     """Do here what each job would otherwise pay for on first use, such as lazy imports."""
     script = Script(None)
     for name, (codec, kind) in enumerate([("h264", "memmap"), ("delta", "list")]):
-        script.start(name, f"{folder}/videos", codec, kind, f"{folder}/rows{name}")
-        script.prune_with(name, 1)
+        paths = [f"{folder}/{name}{which}" for which in "abcd"]
+        script.start(name, kind, paths[:2], (f"{folder}/videos", codec, name))
+        script.prune_with(name)
         script.write(name, [1, 2], [False, False])
         script.write(name, [3], [True])
-        script.save(name, way := "dumps" if kind == "memmap" else "pickle", f"{folder}/{name}", 0)
-        script.load(name, way, f"{folder}/{name}")
-        script.sample(name)
+        script.save(name, way := "archive" if kind == "memmap" else "pickle", paths[2:])
+        script.load(name, way, paths[2:])
+        script.sample(name, 0)
     script.close(None)
 
 
 def _killer(count):
     """Kills the process as it is about to change a file or a tensor for the `count`th time."""
     changes = itertools.count()
-    names = {"open", "pwrite", "replace", "unlink", "write", "flock"}
+    names = {"open", "pwrite", "replace", "unlink", "write", "flock", "link"}
 
     def watch(frame, event, called):
-        if event == "c_call" and called.__name__ in names:
+        if event == "c_call" and called.__name__ in names and not isinstance(called.__self__, str):
             due = next(changes) == count
         else:
             due = event == "call" and frame.f_code.co_name == "_set_item" and next(changes) == count
@@ -220,9 +308,9 @@ def _killer(count):
 
 
 class Job:
-    """A process that is new or, if it has a `parent`, a fork of that."""
+    """A process that is new, with its temporary files in `folder`, or a fork of `parent`."""
 
-    def __init__(self, parent=None):
+    def __init__(self, folder, parent=None):
         self.pipe, theirs = multiprocessing.Pipe()
         self.is_child = parent is None
         if parent:
@@ -235,8 +323,8 @@ class Job:
             self.pipe.close()
             gc.freeze()
             multiprocessing.set_start_method("fork", force=True)  # Its locks leave nothing behind.
+            tempfile.tempdir = folder
             torch.set_num_threads(1)
-            torch.manual_seed(0)
             warnings.simplefilter("ignore")
             logging.disable()
             Script(theirs).serve()
@@ -244,16 +332,19 @@ class Job:
         self._process = os.pidfd_open(self.pid)
 
     def ask(self, method, name, *arguments):
-        """The result, and the references that the buffer then holds."""
         self.pipe.send((method, name, arguments, None))
         assert self.pipe.poll(120), f"{method} hangs"
-        error, result, rows = self.pipe.recv()
+        error, result = self.pipe.recv()
         assert error is None, error
-        return result, rows
+        return result
 
     def die_during(self, method, name, *arguments, after):
         self.pipe.send((method, name, arguments, after))
-        assert select.select([self._process], [], [], 120)[0], f"{method} failed or hangs"
+        ready = select.select([self._process, self.pipe], [], [], 120)[0]
+        if ready == [self.pipe]:
+            with contextlib.suppress(EOFError, ConnectionError):
+                raise AssertionError(self.pipe.recv()[0])
+        assert ready, f"{method} hangs"
 
     def kill(self):
         with contextlib.suppress(ProcessLookupError):

@@ -1,250 +1,178 @@
-"""Random lives of training jobs, checked after each step against a plain model of the rules.
+"""Random lives of training jobs, in which a recorded buffer must do all that a raw one does.
 
-Nothing lost: every live row, memmap storage and kept checkpoint decodes to its own frames. A row is
-decoded again whenever a file that its window could touch has appeared, grown or gone.
+Each operation runs on both, and their rows and results are compared. Jobs fork and are killed, and
+their folders are moved, copied and deleted. After `prune()`, no segment may be left that nobody
+needs.
 
-Nothing leaked: a segment that nobody needs is gone before its pruner has written or dropped `LAG`
-more rows, and at once after `prune()`.
-
-    PYTHONPATH=tests python -m recording.model --seeds 0:400 --steps 250
+    PYTHONPATH=tests python -m recording.model --seeds 0:200 --steps 250
 """
 
 import argparse
 import contextlib
-import functools
 import gc
+import glob
 import io
 import itertools
 import os
 import random
 import shutil
-import struct
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from recording import jobs
-from recording.jobs import CAPACITY, SEGMENT, Job
-from tensordict import TensorDict
+from recording.jobs import CAPACITY, EDITED, NEXT, SEGMENT, Job
 
-from lazyclip import RecordVideoTransform, cli
+from lazyclip import cli
 
 REACH = 17  # Frames that are kept on either side of a row, within its episode.
 BATCH = 8
-LAG = SEGMENT + 2 * CAPACITY  # Between two surveys, with one batch or `empty` at either end.
 MOST_BUFFERS = 4
 CODECS = ("h264", "delta")
-
-
-@functools.lru_cache(maxsize=4096)
-def segments_near(reference, reach, within_episode=True):
-    track = reference[12:20].hex()
-    frame, start, stop = struct.unpack_from("<3q", reference, 264)
-    low = max(frame - reach, start * within_episode)
-    high = min(frame + reach, stop - 1) if stop > 0 and within_episode else frame + reach
-    return frozenset((track, n) for n in range(low // SEGMENT, high // SEGMENT + 1))
-
-
-def needs_of(references):
-    return frozenset().union(*(segments_near(reference, REACH) for reference in references))
-
-
-def ahead_of(segments):
-    return {(track, n + more) for track, n in segments for more in range(REACH // SEGMENT + 2)}
+WAYS = {
+    "list": ["state_dict", "pickle"],
+    "tensor": ["dumps", "dumps", "state_dict", "pickle", "directory", "archive"],
+    "memmap": ["dumps", "dumps", "state_dict", "directory"],
+}
+WAYS["reopened"] = WAYS["memmap"]
 
 
 @dataclass(eq=False)
 class Storage:
     kind: str
-    path: str | None  # Of a memmap.
-    numbers: list = field(default_factory=list)
-    references: list = field(default_factory=list)
-    cursor: int = 0
-    pruned: bool = False  # `prune_with` was called on it.
-    may_be_pruned: bool = False  # Or on one that took it over.
-    held: set = field(default_factory=set)  # By the leases that its ended processes left.
-    line: set = field(default_factory=set)
-
-    def extend(self, numbers):
-        for number in numbers:
-            self.numbers[self.cursor : self.cursor + 1] = [number]
-            self.cursor = (self.cursor + 1) % CAPACITY
+    paths: tuple = (None, None)  # Of the recorded memmap and the raw one.
+    options: tuple = ()
+    prunes: bool = False
+    # Other storages, or other processes, may have leases on its frames.
+    lends: bool = False
+    unsure: list = field(default_factory=list)  # The frames that it was writing when killed.
 
 
 @dataclass(eq=False)
 class Buffer:
-    """A storage as one process has it."""
+    """A recorded storage and its raw twin, as one process has them."""
 
     job: Job
     name: int
-    folder: str
+    run: str  # The folder of its videos, rows and checkpoints.
     storage: Storage
-    line: set  # Its storage, and those that it was resumed from.
-    parted: dict = field(default_factory=dict)  # When it, or an ancestor, left each of those.
-    recorder: object = field(default_factory=object)
-    prunes: bool = False
-    keep: int | None = None
-    changed: int = 0
-    just_pruned: bool = False
     upcoming: int | None = None  # The number of its next step, while an episode is open.
-    held: set = field(default_factory=set)  # What it needs, or did a short while ago.
-    since: dict = field(default_factory=dict)
-
-    def overdue(self, topic, things):
-        """Those of `things` that it has had time to deal with."""
-        before = self.since.get(topic, {})
-        now = self.since[topic] = {thing: before.get(thing, self.changed) for thing in things}
-        return {thing for thing, at in now.items() if self.just_pruned or self.changed - at > LAG}
+    rows: list = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Checkpoint:
     way: str
     path: str
-    content: Storage
-    folder: str
-    line: set
-    parted: dict
-    time: int
+    raw_path: str
+    storage: Storage
 
 
-@dataclass(eq=False)
-class Note:
-    """A buffer's claim on a checkpoint that it saved, or was `resumed` from."""
-
-    checkpoint: Checkpoint
-    buffer: Buffer
-    noted: int
-    resumed: bool = False
-    counts: bool = False
-    tied: bool = False
-
-    def __post_init__(self):
-        self.needs = needs_of(self.checkpoint.content.references)
-
-
-def releasable(notes, buffer, running):
-    """The rule of `keep_checkpoints`."""
-    line = {one for one in buffer.line if one is buffer.storage or one not in running}
-    made = ((note.buffer.storage, note.noted) for note in notes if note.needs)
-    line -= {storage for storage, at in made if at > buffer.parted.get(storage, at)}
-    notes = [n for n in notes if n.buffer.storage in line and not n.tied and n.needs]
-    times = sorted({note.checkpoint.time for note in notes if note.counts})
-    if buffer.keep is None or len(times) < buffer.keep:
-        return set()
-    own = [n for n in notes if n.buffer.storage is buffer.storage and (n.counts or n.resumed)]
-    return {note for note in notes if note.checkpoint.time < times[-buffer.keep]} - set(own[-1:])
+def is_within(path, folder):
+    return bool(path) and path.startswith(folder + "/")
 
 
 class World:
     def __init__(self, root, seed, codec):
-        self.root, self.random, self.codec = str(root), random.Random(seed), codec
-        self.folders = [f"{root}/videos{number}" for number in range(3)]
-        self.reader = jobs.new_recorder(f"{root}/reader")
-        self.names, self.frames = itertools.count(1), itertools.count(0, 10_000)
-        self.buffers, self.left = [], []  # `left`: memmap storages whose processes have ended.
-        # A kill leaves doubt, and releasing takes a while: so what must be kept, and what may be.
-        self.must, self.may, self.latest, self.last_needs = [], [], {}, {}
-        self.sizes, self.places, self.writers, self.verified = {}, {}, {}, {}
-        self.done, self.history = Counter(), []
+        self.root, self.random, self.codec = os.path.realpath(root), random.Random(seed), codec
+        self.names, self.frames = itertools.count(1), itertools.count(0, 1000)
+        self.temporary, self.runs = self.folder(), [self.folder(), self.folder()]
+        self.buffers, self.checkpoints = [], []
+        self.left = []  # Of memmap storages whose processes have ended: each with its run.
+        self.recorded = {}  # The storage of each run of the recorder.
+        self.segments, self.done, self.history = set(), Counter(), []
 
-    # Jobs and buffers begin and end.
+    def path(self, folder=None):
+        return f"{folder or self.root}/{next(self.names)}"
 
-    def path(self):
-        return f"{self.root}/{next(self.names)}"
+    def folder(self):
+        os.mkdir(path := self.path())
+        return path
 
     def ask(self, buffer, method, *arguments):
         self.history.append((buffer.name, buffer.job.pid, method, *map(str, arguments)))
-        result, buffer.storage.references = buffer.job.ask(method, buffer.name, *arguments)
-        return result
+        return buffer.job.ask(method, buffer.name, *arguments)
 
-    def new(self, job, folder, storage, name=None, line=()):
-        buffer = Buffer(job, name or next(self.names), folder, storage, {storage, *line})
-        self.buffers.append(buffer)
+    def new(self, job, run, storage, name=None):
+        self.buffers.append(Buffer(job, name or next(self.names), run, storage))
+        return self.buffers[-1]
+
+    # Jobs and buffers begin and end.
+
+    def start(self, kind=None, job=None, late=False):
+        run = self.random.choice(self.runs)
+        kind = kind or self.random.choice(["tensor", "tensor", "list", "memmap"])
+        paths = (self.path(run), self.path()) if kind == "memmap" else (None, None)
+        videos = self.random.choice([None, f"{run}/videos", f"{run}/videos"])
+        options = videos, self.codec, self.random.random() < 0.4
+        buffer = self.new(job or Job(self.temporary), run, Storage(kind, paths, options))
+        first_rows = self.steps(buffer, BATCH) if late else None
+        self.ask(buffer, "start", kind, paths, options, first_rows)
+        self.choose_pruning(buffer)
         return buffer
 
-    def new_storage(self, kinds=("tensor", "tensor", "list", "memmap")):
-        kind = self.random.choice(kinds)
-        return Storage(kind, self.path() if kind == "memmap" else None)
-
-    def choose_policy(self, buffer, always=False):
-        if always or self.random.random() < 0.9:
-            buffer.keep = self.random.choice([1, 1, 2, None])
-            buffer.prunes = buffer.storage.pruned = True
-            self.ask(buffer, "prune_with", buffer.keep)
-
-    def start(self, storage=None, policy=True):
-        storage = storage or self.new_storage()
-        buffer = self.new(Job(), self.random.choice(self.folders), storage)
-        self.ask(buffer, "start", buffer.folder, self.codec, storage.kind, storage.path)
-        if policy:
-            self.choose_policy(buffer)
-        return buffer
+    def choose_pruning(self, buffer):
+        if buffer.storage.options[0] is None or self.random.random() < 0.9:
+            buffer.storage.prunes = True
+            self.ask(buffer, "prune_with")
 
     def begin(self, _):
-        self.write(self.start())
+        buffer = self.start(late=self.random.random() < 0.3)
+        self.write(buffer)
+        return buffer
+
+    def beside(self, other):
+        """Another storage in the same process: a new one, or a deep copy."""
+        if other.storage.kind in ("tensor", "list") and self.random.random() < 0.5:
+            storage = Storage(other.storage.kind, options=other.storage.options)
+            buffer = self.new(other.job, other.run, storage)
+            self.ask(buffer, "deepcopy", other.name)
+            self.choose_pruning(buffer)
+            return buffer
+        buffer = self.start(job=other.job)
+        self.write(buffer)
+        return buffer
 
     def restart(self, _):
-        if not (checkpoint := self.loadable()):
+        if not self.checkpoints:
             return self.begin(None)
-        kind = checkpoint.content.kind
+        checkpoint = self.random.choice(self.checkpoints)
+        kind, options = checkpoint.storage.kind, checkpoint.storage.options
         if checkpoint.way == "pickle":
-            buffer = self.new(Job(), checkpoint.folder, Storage(kind, None))
-        else:
-            kinds = ["list"] if kind == "list" else ["tensor", "tensor", "memmap"]
-            buffer = self.start(self.new_storage(kinds), policy=False)
-            if buffer.storage.path:
-                self.write(buffer)  # Or TorchRL puts its rows elsewhere.
-        first = checkpoint.way != "pickle" and self.random.random() < 0.5
-        if first:
-            self.choose_policy(buffer, always=True)
-            self.settle()
-        if any(note.checkpoint is checkpoint for note in self.must):
-            self.load(buffer, checkpoint)
-        if not first:
-            self.choose_policy(buffer, always=True)
-            self.resumed(buffer, checkpoint)
+            run = os.path.dirname(options[0]) if options[0] else self.random.choice(self.runs)
+            buffer = self.new(Job(self.temporary), run, Storage(kind, options=options))
+            self.ask(buffer, "load", "pickle", (checkpoint.path, checkpoint.raw_path))
+            self.choose_pruning(buffer)
+            return buffer
+        buffer = self.start("list" if kind == "list" else self.random.choice(["tensor", "memmap"]))
+        if buffer.storage.kind == "memmap":
+            self.write(buffer)  # Or TorchRL puts its rows elsewhere.
+        return self.load(buffer, checkpoint)
 
     def reopen(self, _):
         if not self.left:
-            return
-        old = self.left.pop(self.random.randrange(len(self.left)))
-        if len(old.numbers) < CAPACITY or self.random.random() < 0.3:
-            return shutil.rmtree(old.path)
-        buffer = self.start(Storage("reopened", old.path, old.numbers), policy=False)
-        buffer.line |= old.line
-        buffer.parted = dict.fromkeys(old.line, next(self.names))
-        buffer.held |= old.held | self.written_by(old)
-        self.choose_policy(buffer, always=True)
-
-    def beside(self, other):
-        """Another storage in the same process, with the very recorder or a copy of it."""
-        how = self.random.choice(["same", "clone", "deepcopy"])
-        if how == "deepcopy" and other.storage.kind == "tensor":
-            checkpoint = self.saved(other, "deepcopy", None)
-            buffer = self.new(other.job, other.folder, Storage("tensor", None))
-            self.ask(buffer, "deepcopy", other.name)
-            self.loaded(buffer, checkpoint)
-            self.choose_policy(buffer, always=True)
-            return self.resumed(buffer, checkpoint)
-        buffer = self.new(other.job, other.folder, storage := self.new_storage())
-        buffer.recorder = buffer.recorder if how == "clone" else other.recorder
-        self.ask(buffer, "beside", other.name, how, storage.kind, storage.path)
-        self.choose_policy(buffer)
-        self.write(buffer)
+            return None
+        run, old = self.left.pop(self.random.randrange(len(self.left)))
+        if old.kind == "partly written" or self.random.random() < 0.3:
+            return shutil.rmtree(old.paths[0])
+        old.kind = "reopened"
+        buffer = self.new(Job(self.temporary), run, old)
+        self.ask(buffer, "start", "reopened", old.paths, old.options)
+        self.ask(buffer, "agree_after_a_kill", old.unsure)
+        old.prunes = True
+        self.ask(buffer, "prune_with")
+        return buffer
 
     def fork(self, parent):
-        job = Job(parent.job)
+        job = Job(self.temporary, parent.job)
         for other in [one for one in self.buffers if one.job is parent.job]:
             old = other.storage
-            storage = old if old.path else Storage(old.kind, None, [*old.numbers], [], old.cursor)
-            buffer = self.new(job, other.folder, storage, other.name, other.line - {old})
-            buffer.parted, buffer.recorder = other.parted, other.recorder
-            if not old.path:
-                buffer.held = other.held | ahead_of(self.written_by(old))
-            self.ask(buffer, "prune_with", other.keep)
-            buffer.prunes, buffer.keep, storage.pruned = True, other.keep, True
+            storage = old if old.paths[0] else Storage(old.kind, options=old.options)
+            old.lends = storage.prunes = True
+            buffer = self.new(job, other.run, storage, other.name)
+            self.ask(buffer, "prune_with")
+            self.look_at(buffer)
 
     def ended(self, job):
         job.kill()
@@ -252,14 +180,9 @@ class World:
         self.buffers = [buffer for buffer in self.buffers if buffer.job is not job]
         for buffer in gone:
             storage = buffer.storage
-            storage.held |= buffer.held
-            storage.line |= buffer.line
-            for other in self.buffers:
-                if other.storage is storage:
-                    other.held |= buffer.held | self.written_by(storage)
-                    other.since.clear()
-            if storage.path and storage not in self.running():
-                self.left.append(storage)
+            if storage.paths[0] and all(other.storage is not storage for other in self.buffers):
+                storage.kind = storage.kind if len(buffer.rows) == CAPACITY else "partly written"
+                self.left.append((buffer.run, storage))
 
     def close(self, buffer):
         buffer.job.ask("close", None)
@@ -267,282 +190,243 @@ class World:
 
     def kill(self, buffer):
         """Kill a job, mostly in the middle of a call."""
-        storage, after = buffer.storage, self.random.randrange(30)
-        during = self.random.choice(["write", "write", "save", "prune" * buffer.prunes])
-        if sum(other.storage is storage for other in self.buffers) > 1:
+        storage, job, after = buffer.storage, buffer.job, self.random.randrange(30)
+        during = self.random.choice(["write", "write", "save", "save", "prune" * storage.prunes])
+        if sum(other.storage is storage for other in self.buffers) > 1 or not buffer.rows:
             during = ""  # It might die holding one of TorchRL's locks.
-        self.history.append((buffer.name, buffer.job.pid, "killed", during, after))
-        written = replace(storage, numbers=[*storage.numbers])
+        self.history.append((buffer.name, job.pid, "killed", during, after))
         if during == "write":
-            numbers, done = self.steps(buffer, self.random.randint(1, BATCH))
-            buffer.job.die_during("write", buffer.name, numbers, done, after=after)
-            written.extend(numbers)
-        elif during == "save":
-            buffer.job.die_during("save", buffer.name, "cut short", None, False, after=after // 2)
-            self.saved(buffer, "cut short", None)
-        elif during:
-            buffer.job.die_during("prune", buffer.name, after=after)
-        self.settle()
-        self.ended(buffer.job)
-        if during == "write" and storage.path and storage.numbers:
-            rows = TensorDict.load_memmap(storage.path)[: len(storage.numbers)].select("pixels")
-            storage.references, found = jobs.as_bytes(rows["pixels"]), jobs.shown(self.reader(rows))
-            for number, *choices in zip(found, storage.numbers, written.numbers, strict=False):
-                assert number in choices, "a row shows a frame that was never written to it"
-            storage.numbers = found
+            storage.unsure, done = self.steps(buffer, self.random.randint(1, BATCH))
+            job.die_during("write", buffer.name, storage.unsure, done, after=after)
+        elif during == "prune":
+            job.die_during("prune", buffer.name, after=after)
+        elif during == "save" and storage.kind != "list":
+            return self.kill_during_dumps(buffer)
+        return self.ended(job)
 
-    # Rows come and go.
+    def kill_during_dumps(self, buffer):
+        """TorchRL's own files may be left half written, so the old ones are put back."""
+        old = self.overwritable(buffer, "dumps")
+        path, backup = old.path if old else self.path(buffer.run), self.path()
+        if old:
+            shutil.copytree(path, backup, ignore=shutil.ignore_patterns("*.mkv", "*.idx"))
+        after = self.random.randrange(150)
+        buffer.job.die_during("save", buffer.name, "dumps", (path, None), after=after)
+        self.ended(buffer.job)
+        if old:
+            manifests = [f"{one}/storage/lazyclip-frames/frames.json" for one in (path, backup)]
+            if len({os.stat(manifest).st_mtime_ns for manifest in manifests}) == 1:
+                shutil.copytree(backup, path, dirs_exist_ok=True)
+            else:  # The new save's rows and frames were both complete.
+                self.checkpoints.remove(old)
+
+    # Rows come, change and go.
 
     def steps(self, buffer, count, ends=0.1):
         numbers, done = [], []
         for _ in range(count):
             numbers.append(buffer.upcoming or next(self.frames) + 1)
-            done.append(self.random.random() < ends)
+            done.append(self.random.random() < ends or numbers[-1] % 1000 == 990)
             buffer.upcoming = None if done[-1] else numbers[-1] + 1
         return numbers, done
 
-    def write(self, buffer, count=None):
-        numbers, done = self.steps(buffer, count or self.random.randint(2, BATCH))
-        self.ask(buffer, "write", numbers, done)
-        buffer.storage.extend(numbers)
-        buffer.changed += len(numbers)
+    def write(self, buffer):
+        self.ask(buffer, "write", *self.steps(buffer, self.random.randint(2, BATCH)))
 
     def add(self, buffer):
-        self.write(buffer, 1)
+        self.ask(buffer, "write", *self.steps(buffer, 1))
+
+    def some_rows(self, buffer):
+        count = len(buffer.rows)
+        return self.random.sample(range(count), self.random.randint(1, min(count, 4)))
 
     def assign(self, buffer):
-        if rows := buffer.storage.numbers:
-            index = self.random.sample(range(len(rows)), self.random.randint(1, min(len(rows), 4)))
-            numbers = [next(self.frames) + 1 for _ in index]
-            self.ask(buffer, "assign", numbers, [True] * len(index), index)
-            for row, number in zip(index, numbers, strict=True):
-                rows[row] = number
-            buffer.changed += len(index)
+        index = self.some_rows(buffer)
+        self.ask(buffer, "assign", [next(self.frames) + 1 for _ in index], index)
+
+    def edited_frame(self):
+        return EDITED + next(self.frames)
+
+    def write_back(self, buffer):
+        edit = not buffer.storage.options[2] and self.random.random() < 0.4 and self.edited_frame()
+        self.ask(buffer, "prune") if buffer.storage.prunes else None  # It may move frames.
+        took_disk = self.ask(buffer, "write_back", self.some_rows(buffer), edit)
+        assert edit or not took_disk, "unchanged frames were recorded again"
+
+    def assign_key(self, buffer):
+        self.ask(buffer, "assign_key", self.random.randrange(100))
+
+    def edit(self, buffer):
+        # A window is a copy, and so is a key of a list storage.
+        ways = [] if buffer.storage.options[2] else ["view"]
+        if buffer.storage.kind != "list":
+            ways += ["set_at_", *["key"] * len(ways)]
+        if ways:
+            how, key = self.random.choice(ways), self.random.choice(["pixels", NEXT])
+            self.ask(buffer, "edit", how, key, self.some_rows(buffer)[0], self.edited_frame())
+
+    def read(self, buffer):
+        keys = ["reward", ("next", "done")] + ["pixels", NEXT] * (not buffer.storage.options[2])
+        self.ask(buffer, "read", self.random.choice(keys), self.some_rows(buffer)[0])
 
     def copy_rows(self, buffer):
-        source = self.random.choice([*self.running(), *self.left])
-        if numbers := source.numbers[:3]:
-            for track in {reference[12:20].hex() for reference in source.references[:3]}:
-                self.writers[track].storage.may_be_pruned = True  # If it shares the recorder.
-            self.ask(buffer, "receive", source.references[:3])
-            buffer.storage.extend(numbers)
-            buffer.changed += len(numbers)
+        """From a buffer of the same job and run, so that deleting the run ends them both."""
+        near = [b for b in self.buffers if (b.job, b.run) == (buffer.job, buffer.run) and b.rows]
+        source = self.random.choice(near)
+        if source.storage.options[0] and buffer.storage.kind != "list":
+            source.storage.lends = True
+            self.ask(buffer, "copy_rows", source.name)
 
     def empty(self, buffer):
         self.ask(buffer, "empty")
-        buffer.changed += len(buffer.storage.numbers)
-        buffer.storage.numbers, buffer.storage.cursor = [], 0
 
     def sample(self, buffer):
-        if buffer.storage.numbers:
-            index, numbers = self.ask(buffer, "sample")
-            assert numbers == [buffer.storage.numbers[row] for row in index]
+        self.ask(buffer, "sample", self.random.randrange(1000))
 
     def prune(self, buffer):
-        if buffer.prunes:
+        if buffer.storage.prunes:
             self.ask(buffer, "prune")
-            buffer.just_pruned = True
+            self.ask(buffer, "prune")  # The first may have closed the tracks that no row is in.
+            self.check_nothing_leaked(buffer)
 
     def command(self, buffer):
-        if os.path.isdir(buffer.folder):
+        """This gives up the frames of ended runs, but never those of a buffer or a checkpoint."""
+        if os.path.isdir(buffer.run):
             with contextlib.redirect_stdout(io.StringIO()):
-                assert cli.main(["prune", buffer.folder, "--delete"]) == 0
+                assert cli.main(["prune", buffer.run, "--ended", "--delete"]) == 0
 
-    # Checkpoints.
+    # Checkpoints, and what happens to their folders.
 
-    def saved(self, buffer, way, path, tied=False):
-        content = replace(buffer.storage, numbers=[*buffer.storage.numbers])
-        time, latest = next(self.names), self.latest.get(buffer)
-        if repeats := latest is not None and latest[1] == needs_of(content.references):
-            time = latest[0]  # Saves that need the same segments count as one.
-        checkpoint = Checkpoint(
-            way, path, content, buffer.folder, {*buffer.line}, buffer.parted, time
-        )
-        for notes in self.must, self.may:
-            for note in notes:
-                if note.buffer is buffer and not repeats and note.checkpoint.way != "cut short":
-                    note.counts |= notes is self.must or way != "cut short"
-            if notes is self.may or way != "cut short":
-                notes.append(Note(checkpoint, buffer, time, tied=tied))
-        if any(other is not buffer and other.storage is buffer.storage for other in self.buffers):
-            self.may[-1].needs |= ahead_of(self.written_by(buffer.storage))  # They might write.
-        self.last_needs[buffer] = self.may[-1].needs
-        self.latest[buffer] = None if tied else (time, needs_of(content.references))
-        return checkpoint
+    def overwritable(self, buffer, way):
+        near = [c for c in self.checkpoints if c.way == way and is_within(c.path, buffer.run)]
+        return self.random.choice(near) if near and self.random.random() < 0.6 else None
 
     def save(self, buffer):
-        ways = {"tensor": ["dumps", "state_dict", "pickle"], "list": ["state_dict", "pickle"]}
-        way = self.random.choice(ways.get(buffer.storage.kind, ["dumps", "state_dict"]))
-        latest, needs = self.latest.get(buffer), needs_of(buffer.storage.references)
-        tied = self.random.random() < 0.3 and hasattr(RecordVideoTransform, "keep_checkpoint")
-        tied &= bool(needs) and (latest is None or latest[1] != needs)
-        self.ask(buffer, "save", way, path := self.path(), tied)
-        checkpoint = self.saved(buffer, way, path, tied)
-        for other in self.buffers if tied else ():  # Their latest saves might be in there too.
-            shares = other is not buffer and (other.job, other.recorder) == (
-                buffer.job,
-                buffer.recorder,
-            )
-            if shares and other in self.last_needs:
-                self.may.append(Note(checkpoint, other, next(self.names), tied=True))
-                self.may[-1].needs = self.last_needs[other]
-
-    def delete(self, _):
-        if tied := [note.checkpoint for note in self.may if note.tied]:
-            checkpoint = self.random.choice(tied)
-            (shutil.rmtree if checkpoint.way == "dumps" else os.unlink)(checkpoint.path)
-            for notes in self.must, self.may:
-                notes[:] = [note for note in notes if note.checkpoint is not checkpoint]
-
-    def loadable(self, fits=lambda checkpoint: True):
-        kept = [note.checkpoint for note in self.must if note.checkpoint.path and note.needs]
-        kept = [checkpoint for checkpoint in kept if fits(checkpoint)]
-        return (
-            self.random.choice(kept[-4:] if self.random.random() < 0.7 else kept) if kept else None
-        )
-
-    def loaded(self, buffer, checkpoint):
-        content = checkpoint.content
-        buffer.storage.numbers, buffer.storage.cursor = [*content.numbers], content.cursor
-        buffer.line |= checkpoint.line
-        now, before = next(self.names), buffer.parted
-        buffer.parted = before | {
-            one: max(checkpoint.parted.get(one, now), before.get(one, 0))
-            for one in checkpoint.line - {buffer.storage}
-        }
-
-    def resumed(self, buffer, checkpoint):
-        self.latest[buffer], running = None, self.running() - {buffer.storage}
-        attempts = {
-            n.buffer for n in self.may if n.resumed and n.checkpoint.time == checkpoint.time
-        }
-        for note in [n for n in self.may if n.buffer in attempts and n.buffer not in self.buffers]:
-            if note.checkpoint.way == "cut short":  # It might be whole, so this job takes it over.
-                self.may.append(replace(note, buffer=buffer, noted=next(self.names)))
-        for notes in self.must, self.may:
-            same = [note for note in notes if note.checkpoint.time == checkpoint.time]
-            counts = (any if notes is self.must else all)(note.counts for note in same)
-            # The claims of earlier attempts pass to this one, and leave the count of their lines.
-            for note in [n for n in same if n.resumed and n.buffer.storage not in running]:
-                note.counts = False
-                if notes is self.must:
-                    notes.remove(note)
-            tied = any(note.tied for note in same)
-            notes.append(Note(checkpoint, buffer, next(self.names), True, counts, tied))
-        self.last_needs[buffer] = self.may[-1].needs
+        way = self.random.choice(WAYS[buffer.storage.kind])
+        old = self.overwritable(buffer, way)
+        paths = old.path if old else self.path(buffer.run), self.path()
+        self.ask(buffer, "save", way, paths)
+        self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint is not old]
+        self.checkpoints.append(Checkpoint(way, *paths, buffer.storage))
 
     def load(self, buffer, checkpoint=None):
-        def fits(checkpoint):
-            lists = {checkpoint.content.kind == "list", buffer.storage.kind == "list"}
-            return checkpoint.way != "pickle" and len(lists) == 1 and buffer.prunes
+        is_list = buffer.storage.kind == "list"
+        fitting = [c for c in self.checkpoints if c.way != "pickle"]
+        fitting = [c for c in fitting if (c.storage.kind == "list") == is_list]
+        if checkpoint or fitting:
+            checkpoint = checkpoint or self.random.choice(fitting)
+            adopts = self.random.random() < 0.2
+            path = checkpoint.raw_path if adopts else checkpoint.path
+            self.ask(buffer, "load", checkpoint.way, (path, checkpoint.raw_path))
+            self.done["raw checkpoints adopted"] += adopts
+        return buffer
 
-        if checkpoint := checkpoint or self.loadable(fits):
-            self.ask(buffer, "load", checkpoint.way, checkpoint.path)
-            self.loaded(buffer, checkpoint)
-            if buffer.prunes:
-                self.resumed(buffer, checkpoint)
+    def move_checkpoint(self, _):
+        if self.checkpoints:
+            checkpoint, path = self.random.choice(self.checkpoints), self.path()
+            os.rename(checkpoint.path, path)
+            checkpoint.path = path
+
+    def delete_checkpoint(self, _):
+        if self.checkpoints:
+            path = self.checkpoints.pop(self.random.randrange(len(self.checkpoints))).path
+            shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
+
+    def copy_run(self, _):
+        """As `cp -r` does. Later jobs may work in the copy."""
+        run = self.random.choice(self.runs)
+        self.runs.append(shutil.copytree(run, self.path()))
+        for one in [c for c in self.checkpoints if is_within(c.path, run)]:
+            path = self.runs[-1] + one.path.removeprefix(run)
+            self.checkpoints.append(Checkpoint(one.way, path, one.raw_path, one.storage))
+
+    def remove_run(self, _):
+        """End a run's jobs, and then rename or delete its folder."""
+        run = self.runs.pop(self.random.randrange(len(self.runs)))
+        for job in dict.fromkeys(buffer.job for buffer in self.buffers if buffer.run == run):
+            self.ended(job)
+        self.left = [(where, storage) for where, storage in self.left if where != run]
+        inside = [checkpoint for checkpoint in self.checkpoints if is_within(checkpoint.path, run)]
+        if self.random.random() < 0.5:
+            os.rename(run, moved := self.path())
+            for checkpoint in inside:
+                checkpoint.path = moved + checkpoint.path.removeprefix(run)
+            self.runs.append(moved)
+        else:
+            shutil.rmtree(run)
+            self.checkpoints = [one for one in self.checkpoints if one not in inside]
+            self.runs += [] if self.runs else [self.folder()]
 
     # The checks.
 
-    def running(self):
-        return dict.fromkeys(buffer.storage for buffer in self.buffers).keys()
+    def look_at(self, buffer):
+        folder, run, buffer.rows = buffer.job.ask("describe", buffer.name)
+        self.recorded[folder, run] = buffer.storage
+        return folder, run
 
-    def written_by(self, storage):
-        return {segment for segment in self.sizes if self.writers[segment[0]].storage is storage}
+    def check_nothing_leaked(self, buffer):
+        folder, own = self.look_at(buffer)
+        needed = set()
+        for track, frame, start, stop in buffer.rows:
+            last = min(frame + REACH, stop - 1) if stop > 0 else frame + REACH
+            first = max(frame - REACH, start)
+            needed |= {(track, n) for n in range(first // SEGMENT, last // SEGMENT + 1)}
+        names = [name[:-4].split("-")[1:] for name in glob.glob("*.idx", root_dir=folder)]
+        lasts = dict(sorted((track, int(number)) for _, track, number in names))
+        running = [other.storage for other in self.buffers]
+        for run, track, number in names:
+            storage = self.recorded.get((folder, run))
+            if storage is None or storage.lends or (track, int(number)) in needed:
+                continue
+            if run == own:  # A track that may go on keeps what its next row could need.
+                leaked = int(number) < lasts[track] - REACH // SEGMENT - 1
+            else:
+                leaked = storage.prunes and not storage.paths[0] and storage not in running
+            assert not leaked, f"buffer {buffer.name} leaks {run}-{track}-{number}"
 
-    def settle(self):
-        """Look at the disk, and let the model's rules take their course."""
-        sizes, running = {}, self.running()
-        for folder in filter(os.path.isdir, self.folders):
-            for entry in os.scandir(folder):
-                if entry.name.startswith("pixels"):
-                    track, number = entry.name[24:40], int(entry.name[41:-4])
-                    sizes[track, number] = sizes.get((track, number), 0) + entry.stat().st_size
-                    if track not in self.writers:
-                        _, pid, *_ = last = next(h for h in self.history[::-1] if h[2] in WRITES)
-                        writers = (b for b in self.buffers if (b.name, b.job.pid) == (last[0], pid))
-                        self.writers[track] = next(writers)
-        for buffer in self.buffers:
-            for storage in buffer.line if buffer.prunes else ():
-                storage.may_be_pruned = True
-            # A checkpoint that has yet to be released still counts.
-            counting = [note for note in self.may if note.counts] + self.must
-            over = releasable(self.must, buffer, running) | releasable(counting, buffer, running)
-            self.must = [note for note in self.must if note not in over]
-            over = buffer.overdue("notes", releasable(self.may, buffer, running))
-            self.may = [note for note in self.may if note not in over]
-            needs = needs_of(buffer.storage.references)
-            buffer.held = (buffer.held - buffer.overdue("rows", buffer.held - needs)) | needs
-        gone, changed = self.sizes.keys() - sizes.keys(), self.sizes.items() ^ sizes.items()
-        self.sizes = sizes
-        for track, _ in gone:
-            assert self.writers[track].storage.may_be_pruned, "deleted without prune_with"
-        self.done["segments deleted"] += len(gone)
-        changed = {segment for segment, _ in changed}
-        self.verified = {r: n for r, n in self.verified.items() if changed.isdisjoint(window(r))}
-
-    def check_nothing_lost(self):
-        contents = [*self.running(), *self.left, *(note.checkpoint.content for note in self.must)]
-        rows = {pair for one in contents for pair in zip(one.references, one.numbers, strict=True)}
-        self.verified = {row: self.verified.get(row) for row, _ in rows}
-        if unseen := [row for row, number in self.verified.items() if number is None]:
-            numbers = jobs.shown(self.reader(jobs.from_bytes(unseen)))
-            self.verified.update(zip(unseen, numbers, strict=True))
-            self.done["rows decoded"] += len(unseen)
-        assert all(self.verified[row] == number for row, number in rows), "a wrong frame"
-
-    def check_nothing_leaked(self):
-        running, lasts = self.running(), dict(sorted(self.sizes))
-        spare = set(self.sizes).difference(
-            *(note.needs for note in self.may),
-            *(buffer.held for buffer in self.buffers),
-            *(storage.held | self.written_by(storage) for storage in self.left),
-        )
-        # A track that may go on keeps what its next row could need.
-        open_ends = {s for s in spare if s[1] >= lasts[s[0]] - REACH // SEGMENT - 1}
-        for segment in open_ends:
-            if self.writers[segment[0]] in self.buffers:
-                spare.remove(segment)
-        for buffer in self.buffers:
-            duty = set()
-            for segment in spare if buffer.prunes else ():
-                writer = self.writers[segment[0]]
-                if writer.storage in running:
-                    idle = writer is not buffer and writer in self.buffers
-                    mine = writer.storage is buffer.storage and not idle
-                else:
-                    here = writer.storage.pruned and writer.folder == buffer.folder
-                    mine = here or writer.storage in buffer.line
-                duty |= {segment} if mine else set()
-            leaked = buffer.overdue("segments", duty)
-            assert not leaked, f"buffer {buffer.name} leaks {sorted(leaked)}"
-            buffer.just_pruned = False
+    def check_temporary_folders(self):
+        """Just after a buffer has made its own: those of ended jobs are gone."""
+        lasting = [buffer.storage for buffer in self.buffers]
+        for (folder, _), storage in self.recorded.items():
+            if is_within(folder, self.temporary) and storage not in lasting and not storage.lends:
+                shared = any(f == folder and s.lends for (f, _), s in self.recorded.items())
+                assert shared or not os.path.exists(folder), f"an ended job leaks {folder}"
 
     def step(self, actions):
-        room = len(self.buffers) < MOST_BUFFERS
-        choices = {name: weight for name, weight in actions.items() if room or name not in GROW}
+        buffer = self.random.choice(self.buffers) if self.buffers else None
+        choices = dict(actions)
+        for name in GROW if len(self.buffers) >= MOST_BUFFERS else ():
+            del choices[name]
+        for name in NEED_ROWS if buffer and not buffer.rows else ():
+            del choices[name]
         action = self.random.choices(list(choices), list(choices.values()))[0]
-        action = action if self.buffers else "restart"
-        getattr(self, action)(self.buffers and self.random.choice(self.buffers))
+        action, known = action if buffer else "restart", set(self.recorded)
+        buffer = getattr(self, action)(buffer) or buffer
         self.done[action] += 1
-        self.settle()
-        self.check_nothing_lost()
-        self.check_nothing_leaked()
+        segments = set(glob.glob("*/**/*.mkv", root_dir=self.temporary))
+        segments.update(glob.glob("*/videos/*.mkv", root_dir=self.root))
+        segments.update(glob.glob("*/*/lazyclip-videos/*.mkv", root_dir=self.root))
+        deleted, self.segments = self.segments - segments, segments
+        self.done["segments deleted"] += len(deleted)
+        for other in self.buffers:
+            if deleted or (buffer and other.storage is buffer.storage):
+                self.ask(other, "compare")
+                self.look_at(other)
+        made = self.recorded.keys() - known
+        if action != "fork" and any(is_within(folder, self.temporary) for folder, _ in made):
+            self.check_temporary_folders()
 
     def end(self):
         for job in {buffer.job for buffer in self.buffers}:
             job.kill()
 
 
-def window(reference):
-    return segments_near(reference, 4, within_episode=False)
-
-
-WRITES = {"write", "assign", "killed"}
-GROW = {"begin": 0.3, "restart": 1.5, "reopen": 1, "beside": 0.6, "fork": 0.6}
-ACTIONS = GROW | {"add": 30, "write": 22, "assign": 6, "copy_rows": 2, "empty": 3, "sample": 12}
-ACTIONS |= {"prune": 7, "save": 6, "load": 1.5, "delete": 1.5, "kill": 2, "close": 0.4}
-ACTIONS |= {"command": 0.5}
+GROW = {"begin": 0.5, "restart": 3, "reopen": 1.5, "beside": 0.8, "fork": 0.6}
+NEED_ROWS = {"assign": 5, "write_back": 4, "assign_key": 2, "edit": 5, "read": 3, "sample": 6}
+NEED_ROWS |= {"copy_rows": 2, "save": 7}
+ACTIONS = GROW | NEED_ROWS | {"add": 20, "write": 22, "empty": 2, "prune": 6, "load": 3}
+ACTIONS |= {"kill": 2.5, "close": 0.4, "command": 0.5}
+ACTIONS |= {"move_checkpoint": 1, "delete_checkpoint": 1, "copy_run": 0.4, "remove_run": 0.8}
 
 
 def live(root, seed, steps, codec, actions=ACTIONS):
@@ -552,8 +436,8 @@ def live(root, seed, steps, codec, actions=ACTIONS):
         for _ in range(steps):
             world.step(actions)
     except Exception as error:
-        last = "\n".join(f"{entry!s:.200}" for entry in world.history[-8:])
-        error.add_note(f"Seed {seed}, {codec}, step {_}, after:\n{last}")
+        last = [f"{entry!s:.200}" for entry in world.history if entry[2] != "compare"][-8:]
+        error.add_note("\n".join([f"Seed {seed}, {codec}, step {_}, after:", *last]))
         raise
     finally:
         world.end()
@@ -562,20 +446,21 @@ def live(root, seed, steps, codec, actions=ACTIONS):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--seeds", default="0:400", help="FIRST:STOP. Odd ones use delta.")
+    parser.add_argument("--seeds", default="0:200", help="FIRST:STOP. Odd ones use delta.")
     parser.add_argument("--steps", type=int, default=250, help="for each seed")
-    arguments, failures = parser.parse_args(), 0
+    arguments, failures, done = parser.parse_args(), 0, Counter()
     with tempfile.TemporaryDirectory() as folder:
         jobs.warm_up(folder)
     gc.freeze()
     for seed in range(*map(int, arguments.seeds.split(":"))):
         with tempfile.TemporaryDirectory() as folder:
             try:
-                result = dict(live(folder, seed, arguments.steps, CODECS[seed % 2]))
+                done += live(folder, seed, arguments.steps, CODECS[seed % 2])
             except Exception as error:
-                failures, result = failures + 1, f"FAILED {error!r} {error.__notes__}"
-        print(seed, result, flush=True)
+                failures += 1
+                print("FAILED", repr(error)[:40], error, *error.__notes__, sep="\n", flush=True)
     gc.unfreeze()
+    print(f"{failures} seed(s) failed. The others did: {dict(done)}")
     return failures > 0
 
 

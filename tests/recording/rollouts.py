@@ -45,7 +45,8 @@ def rollout(lengths, first=0, *, ids=True):
 
 
 def buffer(folder, capacity=1000, *, storage=None, kind=ReplayBuffer, prefetch=None, **options):
-    recorder = RecordVideoTransform(folder, **{"in_keys": ["pixels"], **options})
+    """It records video that plays, unless it is given another codec."""
+    recorder = RecordVideoTransform(folder, **{"in_keys": ["pixels"], "codec": "h264", **options})
     storage = LazyTensorStorage(capacity) if storage is None else storage
     return kind(storage=storage, transform=recorder, batch_size=16, prefetch=prefetch), recorder
 

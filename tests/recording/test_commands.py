@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 
 import pytest
 from recording.rollouts import buffer, check, videos
@@ -10,7 +11,7 @@ from torchrl.data import LazyMemmapStorage
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:The buffer is writing over")
 
-UNPRUNED, UNTIED, TIED = "left no word to prune", "by an ended run", "is deleted or replaced"
+UNPRUNED, ELSEWHERE = "left no word to prune", "may still be going, on node-2"
 MEMMAP, RUNNING = "the memmap storage in", "a running buffer, which prunes"
 
 
@@ -23,13 +24,12 @@ def running(tmp_path):
         train(plain := buffer(folder, 50, segment_frames=SEGMENT)[0], 0, 2)
         storage = LazyMemmapStorage(50, scratch_dir=tmp_path / "rows")
         train(mapped := pruned(folder, storage=storage)[0], 100, 2)
-        rb, recorder = pruned(folder)
-        for name, first in ("untied", 200), ("tied", 300):
-            train(rb, first, 2)
-            rb.dumps(tmp_path / name)
-        recorder.keep_checkpoint(tmp_path / "tied")
+        train(rb := pruned(folder)[0], 200, 2)
+        rb.dumps(tmp_path / "checkpoint")
         train(rb, 400, 4)
-        return plain, mapped, rb
+        socket.gethostname = lambda: "node-2"
+        train(elsewhere := pruned(folder, grace_seconds=0)[0], 800, 2)
+        return plain, mapped, rb, elsewhere
 
     train(rb := pruned(folder)[0], 600, 2)
     killed_after(ended)
@@ -41,7 +41,7 @@ def holders(command, folder):
     found = {}
     for video in json.loads(command("inspect", "--json", folder)):
         for name, why in video["held_by"].items():
-            for reason in UNPRUNED, UNTIED, TIED, MEMMAP, RUNNING:
+            for reason in UNPRUNED, ELSEWHERE, MEMMAP, RUNNING:
                 if reason in why:
                     found.setdefault(reason, (name, set()))[1].add(video["path"])
     return found
@@ -51,7 +51,7 @@ def test_inspect_shows_the_size_and_who_holds_how_much(tmp_path, command, runnin
     said = command("inspect", tmp_path / "videos")
 
     assert f"has {len(videos(tmp_path / 'videos'))} segment(s)" in said
-    for reason in UNPRUNED, UNTIED, TIED, MEMMAP, RUNNING, "prune --delete":
+    for reason in UNPRUNED, ELSEWHERE, MEMMAP, RUNNING, "prune --delete":
         assert re.search(rf"^\S+( +[\d.]+ k?B){{2}}  .*{reason}", said, re.MULTILINE), said
 
 
@@ -69,8 +69,8 @@ def test_prune_frees_what_is_chosen_and_nothing_else(tmp_path, command, running)
     held = holders(command, folder)
     for options, released in (
         ([], []),
-        (["--ended"], [UNPRUNED, UNTIED]),
-        (["--release", held[TIED][0]], [TIED]),
+        (["--ended"], [UNPRUNED]),
+        (["--release", held[ELSEWHERE][0]], [ELSEWHERE]),
         (["--release", held[MEMMAP][0]], [MEMMAP]),
     ):
         before = videos(folder)
@@ -89,3 +89,12 @@ def test_prune_refuses_what_it_can_not_free(tmp_path, command, running):
     assert "holds nothing" in command("prune", folder, "--release", "x", "--delete", status=1)
     assert "not a local folder" in command("prune", tmp_path / "none", status=1)
     assert videos(folder) == before
+
+
+@pytest.mark.parametrize("given", [".", "checkpoint", "checkpoint/storage/lazyclip-frames"])
+def test_prune_never_breaks_a_checkpoint(tmp_path, command, running, given):
+    command("prune", tmp_path / given, "--ended", "--delete")
+    rb, _ = buffer(None, 50)
+    rb.loads(tmp_path / "checkpoint")
+
+    check(rb[:])

@@ -127,8 +127,8 @@ def on_a_small_disk(disk):
     for batch in rollout([50] * 4).split(10):
         rb.extend(batch)
     leave(0)
-    with pytest.raises(lazyclip.VideoAccessError, match="save it again"):
-        rb.state_dict()
+    with pytest.raises(OSError, match="No space"):
+        rb.dumps(disk / "checkpoint")
     recorder.prune_with(rb)
     for batch in rollout([50] * 8, 1000).split(10):
         rb.extend(batch)

@@ -2,9 +2,10 @@
 
 It was recorded in /srv/run, in segments of 8 frames, from `rollout([7, 4, 9])[:17]`: the last
 episode is still open, and so are the last segments. "lossy" holds `rollout([5])`, with `crf=20`.
-Nor regenerate tests/data/holds-v*, which tests/data/make_holds.py describes.
+Nor regenerate tests/data/holds-v* and checkpoints-v*, which the scripts beside them describe.
 """
 
+import json
 import pickle
 import shutil
 
@@ -13,6 +14,8 @@ import torch
 from numbered import TESTS, numbers, play
 from recording.rollouts import NEXT, buffer, check, check_windows, frames, rollout, videos
 from tensordict import TensorDict
+from torchrl.checkpoint import Checkpoint
+from torchrl.data import LazyStackStorage
 
 import lazyclip
 
@@ -55,17 +58,16 @@ def test_a_pickled_version_1_recorder_decodes_and_records_where_its_folder_is_no
     assert len(videos(run / "videos")) == before + 4
 
 
-@pytest.mark.parametrize(("keep", "left"), [(None, 12), (0, 0)])
-def test_a_version_1_checkpoint_is_kept_from_pruning_until_it_is_released(run, keep, left):
+def test_a_version_1_checkpoint_is_kept_from_pruning(run):
     old = set(videos(run / "videos"))
     rb, recorder = buffer(run / "videos", 17, **OPTIONS)
     rb.loads(run / "checkpoint")
-    recorder.prune_with(rb, keep_checkpoints=keep)
+    recorder.prune_with(rb)
     steps = rollout([17], 50)
     rb.extend(steps.update(other_cameras(steps["number"])))
     recorder.prune()
 
-    assert len(old) == 12 and len(old & set(videos(run / "videos"))) == left
+    assert len(old) == 12 and old <= set(videos(run / "videos"))
 
 
 @pytest.mark.parametrize("codec", ["h264", "vp9"])
@@ -110,46 +112,82 @@ def test_pruning_keeps_all_that_a_killed_runs_holds_protect(killed_run, command)
     assert TensorDict.load_memmap(run / "rows")["pixels"].record[0, 4] == version
     before = set(videos(run / "videos"))
     assert "a checkpoint saved" in command("inspect", run / "videos")
-    command("prune", run, "--delete")
+    command("prune", run, "--ended", "--delete")
     rb, recorder = resume(run, "newer")
     recorder.prune_with(rb)
     rb.extend(rollout([6], 500))
     recorder.prune()
 
     check_kept(run, older=0, newer=20, lender=200)
-    # The rows that were never saved go. In version 1, the lender's checkpoint names them too.
-    assert len(before - set(videos(run / "videos"))) == (version == 2)
+    assert before <= set(videos(run / "videos"))
 
 
-def test_a_resumed_job_releases_a_killed_runs_checkpoints_by_their_rules(killed_run):
-    run, version = killed_run
-    notes, (rb, recorder) = set(run.rglob("*.checkpoint")), resume(run, "newer")
-    recorder.prune_with(rb, keep_checkpoints=1)
-    for first in 500, 600, 700:
-        recorder.close()
-        rb.extend(rollout([6], first))
-        rb.state_dict()
-    recorder.prune()
+def test_each_old_hold_is_released_by_its_name(killed_run, command):
+    run, _ = killed_run
+    rb, _ = resume(run, "newer")
+    old = json.loads(command("inspect", "--json", run / "videos"))
+    names = {
+        name for video in old for name, why in video["held_by"].items() if "running" not in why
+    }
+    for name in sorted(names):
+        assert len(videos(run / "videos")) > 1
+        command("prune", run, "--release", name, "--delete")
 
-    check_kept(run, lender=200, **({"older": 0} if version == 2 else {}))  # It is tied.
-    assert len(notes & set(run.rglob("*.checkpoint"))) == version
+    assert len(videos(run / "videos")) == 1
+    check(rb[:])
 
 
-def test_a_run_whose_rows_were_lent_under_version_1_is_never_taken_over(tmp_path):
-    run = shutil.copytree(TESTS / "data" / "holds-v1", tmp_path / "run")
+@pytest.fixture(params=[1, 2, 3])
+def checkpoints(request, tmp_path):
+    run = shutil.copytree(TESTS / "data" / f"checkpoints-v{request.param}", tmp_path / "run")
+    (run / "videos").mkdir(exist_ok=True)
     lazyclip.relocate("/srv/run", run)
-    rb, recorder = resume(run, "lender")
-    recorder.prune_with(rb, keep_checkpoints=0)
-    rb.extend(rollout([6], 500))
-    recorder.prune()
+    return run
 
-    check_kept(run)
+
+def load_each(run):
+    """By the number of its first frame."""
+    found = {first: buffer(None, 6)[0] for first in (0, 100, 400)}
+    found[200] = buffer(None, storage=LazyStackStorage(6))[0]
+    found[0].loads(run / "dumps")
+    found[100].load_state_dict(torch.load(run / "state.pt", weights_only=True))
+    found[200].load_state_dict(torch.load(run / "list.pt", weights_only=True))
+    found[300] = pickle.loads((run / "buffer.pkl").read_bytes())
+    Checkpoint(buffer=found[400]).load(run / "archive.zip")
+    return found
+
+
+def test_every_kind_of_checkpoint_opens_whole_and_then_saves_its_own_frames(checkpoints, command):
+    command("prune", checkpoints, "--ended", "--delete")
+    loaded = load_each(checkpoints)
+    pickles = {first: pickle.dumps(rb) for first, rb in loaded.items()}
+    shutil.rmtree(checkpoints)
+    lazyclip.clear_video_decoder_cache()
+
+    for first, saved in pickles.items():
+        for rb in [pickle.loads(saved)] + [loaded[first]] * (first != 300):
+            check(rb[:])
+            assert (rb[:]["number"] - first).tolist() == [7, 8, 9, 10, 5, 6]
+
+
+def test_an_old_checkpoint_whose_videos_are_gone_says_so_at_once(tmp_path):
+    run = TESTS / "data" / "checkpoints-v2"
+    rb, _ = buffer(None, 6)
+    with pytest.raises(lazyclip.VideoNotFoundError, match=r"earlier release.*relocate"):
+        rb.loads(run / "dumps")
+    assert not len(rb)
+
+    # An error would cost the caller all else that a pickle holds.
+    lazyclip.relocate("/srv/run", tmp_path)
+    (tmp_path / "videos").mkdir()
+    with pytest.warns(lazyclip.LazyClipWarning, match="are missing"):
+        pickle.loads((run / "buffer.pkl").read_bytes())
 
 
 def test_holds_from_a_newer_release_stop_pruning(tmp_path):
     rb, recorder = buffer(tmp_path)
     recorder.prune_with(rb)
-    (tmp_path / "holds" / f"{'0' * 16}-1.checkpoint").write_text('{"version": 3}')
+    (tmp_path / "holds" / f"{'0' * 16}-1.checkpoint").write_text('{"version": 4}')
     with pytest.raises(lazyclip.UsageError, match="Upgrade lazyclip"):
         recorder.prune()
 
@@ -159,8 +197,11 @@ def test_a_pickle_names_no_class_of_ours_but_the_recorder(tmp_path):
 
 
 def test_state_from_a_newer_release_asks_for_an_upgrade(tmp_path):
-    _, recorder = buffer(tmp_path)
+    rb, recorder = buffer(tmp_path)
+    rb.extend(rollout([3]))
+    state = rb.state_dict()
+    state["_storage"]["_lazyclip_frames"]["version"] = 2
     with pytest.raises(lazyclip.UsageError, match="Upgrade lazyclip"):
-        recorder.set_extra_state(recorder.get_extra_state() | {"version": 2})
+        rb.load_state_dict(state)
     with pytest.raises(lazyclip.UsageError, match="Upgrade lazyclip"):
-        recorder.__setstate__(recorder.__getstate__() | {"_format": 2})
+        recorder.__setstate__(recorder.__getstate__() | {"_format": 3})

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.trainers import ReplayBufferTrainer
 
-from lazyclip import LazyClipWarning, RecordVideoTransform
+from lazyclip import DecodeVideoTransform, LazyClipWarning, RecordVideoTransform, UsageError
 from lazyclip._codec.encoder import Encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pads at the split")
@@ -52,6 +52,7 @@ def test_truncated_ends_an_episode_that_no_next_frame_carries_on(tmp_path, has_n
     steps = rollout([5, 6], ids=False)
     steps["next", "truncated"] = steps["next", "done"].clone()
     steps["next", "done"].zero_()
+    steps["is_init"] = (steps["number"] == 0)[:, None]
     rb = stacker(tmp_path)
     for batch in (steps if has_next else steps.exclude(NEXT)).split(4):
         rb.extend(batch)
@@ -107,10 +108,11 @@ def test_n_step_rows_that_were_made_elsewhere_are_never_wrong(tmp_path, size):
 @pytest.mark.parametrize("size", [1, 4])
 def test_rows_with_no_next_frame_have_their_history(tmp_path, size, ids):
     steps = torch.stack([rollout([7, 5], ids=ids), rollout([2, 10], 100, ids=ids)]).exclude(NEXT)
+    steps["step_count"] = (steps["number"] - steps["start"])[..., None]
     single, grid = stacker(tmp_path), stacker(tmp_path, storage=LazyTensorStorage(99, ndim=2))
     for batch in steps.split(size, 1):
         single.extend(batch[0])
-        grid.extend(batch)
+        grid.extend(batch.exclude("step_count"))
 
     assert not padded_rows(single[:]) and not padded_rows(grid[:].reshape(-1))
 
@@ -217,3 +219,73 @@ def test_rows_in_no_order_do_not_each_hold_an_encoder(tmp_path, run, size):
 
     assert encoders() - before <= 4
     check(rb[:])
+
+
+def two_environments(shown, has_next):
+    """A flat batch without ids for each step."""
+    shown = torch.tensor(shown)
+    steps = TensorDict({"pixels": frames(shown[:, :-1]), NEXT: frames(shown[:, 1:])}, [2, 3])
+    return (steps if has_next else steps.exclude(NEXT)).unbind(1)
+
+
+@pytest.mark.parametrize("how", ["extend", "add"])
+def test_rows_that_show_nothing_of_their_environment_are_refused(tmp_path, how):
+    rb = stacker(tmp_path)
+    with pytest.raises(UsageError, match="id of its episode"):
+        for batch in two_environments([[10, 11, 12, 13], [20, 21, 22, 23]], has_next=False):
+            rb.extend(batch) if how == "extend" else [rb.add(row) for row in batch]
+
+    assert len(rb) == (how == "add")
+
+
+def test_without_offsets_they_are_stored_as_episodes_of_one_step(tmp_path):
+    rb, _ = buffer(tmp_path, decode=False)
+    for batch in two_environments([[10, 11, 12, 13], [20, 21, 22, 23]], has_next=False):
+        rb.extend(batch)
+    rows = DecodeVideoTransform(in_keys=["pixels"], offsets=[-1, 0, 1])(rb[:])
+
+    assert numbers(rows["pixels"]) == [[n] * 3 for n in (10, 20, 11, 21, 12, 22)]
+    assert rows["pixels_is_pad"].tolist() == [[True, False, True]] * 6
+
+
+@pytest.mark.parametrize("how", ["extend", "add"])
+def test_an_environment_that_steps_onto_anothers_start_is_refused_once_that_shows(tmp_path, how):
+    rb = stacker(tmp_path)
+    with pytest.raises(UsageError, match="several environments"):
+        for batch in two_environments([[10, 20, 12, 13], [20, 21, 22, 23]], has_next=True):
+            rb.extend(batch) if how == "extend" else [rb.add(row) for row in batch]
+
+    assert len(rb) == 2
+
+
+def test_one_environment_may_be_reset_to_a_frame_that_it_has_just_shown(tmp_path):
+    shown = torch.tensor([[1, 2, 3], [2, 7, 8]])
+    steps = TensorDict({"pixels": frames(shown[:, :-1]), NEXT: frames(shown[:, 1:])}, [2, 2])
+    steps["next", "done"] = torch.tensor([[False, True]] * 2)[..., None]
+    rb = stacker(tmp_path)
+    rb.extend(steps.reshape(-1))
+
+    assert numbers(rb[3]["pixels"]) == [2, 2, 2, 7]
+
+
+@pytest.mark.parametrize("clue", ["step_count", "is_init"])
+def test_environments_that_take_turns_at_whole_batches_are_never_joined(tmp_path, clue):
+    steps = torch.stack([rollout([12], 100 * env, ids=False) for env in range(2)]).exclude(NEXT)
+    count = (steps["number"] - steps["start"])[..., None]
+    steps[clue] = count if clue == "step_count" else count == 0
+    rb = stacker(tmp_path)
+    for batch in steps.split(4, 1):
+        rb.extend(batch[0])
+        rb.extend(batch[1])
+
+    assert padded_rows(rb[:])
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_n_step_returns_over_flattened_environments_without_ids_are_refused(tmp_path, size):
+    recorder = RecordVideoTransform(tmp_path, in_keys=["pixels"], offsets=STACK)
+    steps = torch.stack([rollout([14], 100 * env, ids=False) for env in range(3)])
+    with pytest.raises(UsageError, match="MultiStepTransform would take next frames"):
+        with_returns(
+            [batch.reshape(-1) for batch in steps.split(size, 1)], 3, "transform", recorder
+        )

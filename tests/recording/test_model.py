@@ -1,18 +1,17 @@
-"""A short run of the model, and proof that it notices each fault that pruning has had."""
+"""A short run of the model, and proof that it notices the faults that it is there for."""
 
 import os
+import shutil
 
-import numpy as np
 import pytest
+import torch
 from recording import model
 
-from lazyclip import LazyClipError
-from lazyclip._reference import seal
-from lazyclip.recording import holds, saves
-from lazyclip.recording.checkpoints import Checkpoints
-from lazyclip.recording.ledger import Ledger
-from lazyclip.recording.owner import Owner
-from lazyclip.recording.session import Session
+from lazyclip._pruning import private_folder
+from lazyclip._pruning.listing import FolderListing
+from lazyclip.recording import carrying, checkpoints, rewriting
+from lazyclip.recording.storage_recorder import StorageRecorder
+from lazyclip.transforms import views
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*fork"),
@@ -21,49 +20,48 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_nothing_is_lost_or_leaked(tmp_path, seed):
+def test_a_recorded_buffer_does_what_a_raw_one_does(tmp_path, seed):
     done = model.live(tmp_path, seed, 200, model.CODECS[seed % 2])
     assert done["segments deleted"] and done["kill"] and done["save"]
 
 
-def one_run_for_all_copies(relative="", new_run=holds.new_run):
-    return relative or new_run()
+def all_changed(rows, *_):
+    return torch.ones(rows.batch_size, dtype=torch.bool)
 
 
-def all_but_the_newest(found, run, keep):
-    return {save.name for save in sorted(found, key=lambda save: save.time)[:-keep]}
+def only_the_last_ones_frames(checkpoint, needed, add_files=carrying.add_files):
+    shutil.rmtree(checkpoint / "lazyclip-frames", ignore_errors=True)
+    return add_files(checkpoint, needed)
 
 
-def only_at_home(self, needs):
-    return {self._home: needs.get(self._home, frozenset())}
+def nothing(*_):
+    return None
 
-
-def untagged(records):
-    return np.full(len(records), seal.GUARD)
-
-
-UNCOUNTED = property(lambda _: 0, lambda *_: None)
 
 # What is put in the place of what, the actions that are made more likely, and a seed that finds it.
 FAULTS = {
-    "copies of a recorder are one owner": (holds, "new_run", one_run_for_all_copies, "beside", 0),
-    "a save counts as it begins": (saves, "released", all_but_the_newest, "save kill", 1),
-    "holds stay in one folder": (Checkpoints, "_with_home", only_at_home, "save restart", 4),
-    "a path keeps nothing": (Session, "tie", lambda *_: None, "save", 2),
-    "references tear": (seal, "guards", untagged, "kill reopen assign", 11),
-    "only the write count is watched": (Owner, "_changed", UNCOUNTED, "assign empty", 0),
-    "killed jobs are not cleared up": (Ledger, "prunable_runs", frozenset(), "kill", 0),
+    "a loader borrows its frames": (checkpoints, "_take_frames", nothing, "save load", 0),
+    "a save first drops the old frames": (
+        carrying,
+        "add_files",
+        only_the_last_ones_frames,
+        "save kill",
+        0,
+    ),
+    "edits in place are dropped": (views, "store_edits", nothing, "edit", 0),
+    "equal frames are recorded again": (rewriting, "changed_rows", all_changed, "write_back", 0),
+    "a fork's copy holds nothing": (StorageRecorder, "_recorded", lambda _: {}, "fork", 0),
+    "killed jobs are not cleared up": (FolderListing, "abandoned", frozenset(), "kill prune", 0),
+    "temporary folders pile up": (private_folder, "_clear_abandoned", nothing, "kill", 0),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_model_notices(tmp_path, monkeypatch, fault):
     *replaced, likely, seed = FAULTS[fault]
-    monkeypatch.setattr(*replaced, raising=False)
+    monkeypatch.setattr(*replaced)
     actions = model.ACTIONS | dict.fromkeys(likely.split(), 25)
-    if "empty" in likely:
-        actions["prune"] = 0  # Pruning by hand would hide it.
 
-    lost_or_leaked = "does not exist|are missing|leaks|never written|out of range|is wrong"
-    with pytest.raises((AssertionError, LazyClipError), match=lost_or_leaked):
-        model.live(tmp_path, seed, 200, "delta", actions)
+    found = "does not exist|are missing|lacks|carries no|leaks|differs from raw|recorded again"
+    with pytest.raises(AssertionError, match=found):
+        model.live(tmp_path, seed, 300, "delta", actions)

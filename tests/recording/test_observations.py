@@ -358,24 +358,10 @@ def test_an_assignment_may_leave_the_pixels_out(tmp_path, kind):
     rb[2:4] = TensorDict({("next", "reward"): torch.ones(2)}, [2])
     rb[torch.tensor([7])] = TensorDict({("next", "reward"): torch.tensor([3.0])}, [1])
     rb[0] = TensorDict({("next", "reward"): torch.tensor(2.0)})
-    with pytest.raises(UsageError, match="Assign both, or neither"):
-        rb[1] = rb[5].exclude("pixels")
     with pytest.raises(KeyError, match="pixels"):
         rb.extend(rollout([2]).exclude("pixels", NEXT))
 
     assert rb[:]["next", "reward"].tolist() == [2, 0, 1, 1, 0, 0, 0, 3] and disk(tmp_path) == before
-    check(rb[:])
-
-
-def test_an_assignment_that_would_pass_the_recorder_by_is_refused(tmp_path):
-    rb, _ = buffer(tmp_path, storage=LazyTensorStorage(20, ndim=2))
-    rb.extend(torch.stack([rollout([5]), rollout([5], 100)]).set("bonus", torch.zeros(2, 5)))
-    rb[1, 2] = TensorDict(bonus=torch.tensor(1.0))
-    for index, value in ((1, 2), rollout([1], 500)[0]), ("pixels", rb[:]["pixels"]):
-        with pytest.raises(UsageError, match="would be lost"):
-            rb[index] = value
-
-    assert rb[:]["bonus"].nonzero().tolist() == [[1, 2]]
     check(rb[:])
 
 

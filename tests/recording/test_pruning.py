@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import pickle
 import shutil
+import socket
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ import warnings
 
 import pytest
 import torch
-from recording.rollouts import buffer, check, check_windows, rollout, videos
+from recording.rollouts import buffer, check, check_windows, disk, rollout, videos
 from recording.training import MOST_FILES, SEGMENT, killed_after, pruned, train
 from tensordict import TensorDict
 from torchrl.data import (
@@ -30,7 +31,7 @@ from torchrl.envs import Compose
 import lazyclip
 from lazyclip import DamagedVideoError, RecordVideoTransform, UsageError, VideoNotFoundError
 from lazyclip._sources.recording import _segments
-from lazyclip.recording import buffer_usage
+from lazyclip.transforms import storage as storages
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:The buffer is writing over")
 
@@ -190,7 +191,7 @@ def test_sampled_references_last_for_the_grace_period(tmp_path, monkeypatch):
 
 
 def test_a_copy_of_the_buffer_keeps_its_frames(tmp_path):
-    rb, _ = pruned(tmp_path, keep_checkpoints=0)
+    rb, _ = pruned(tmp_path)
     train(rb, 0)
     twin = copy.deepcopy(rb)
     twin.extend(rollout([30], 500))
@@ -303,12 +304,11 @@ def test_files_that_the_recorder_did_not_write_are_never_deleted(tmp_path, episo
     assert not first.exists() and all(path.exists() for path in strangers)
 
 
-def test_a_damaged_checkpoint_note_stops_pruning(tmp_path):
+def test_a_damaged_hold_stops_pruning(tmp_path):
     rb, _ = pruned(tmp_path)
     train(rb, 0, 2)
-    rb.state_dict()
     before = set(videos(tmp_path))
-    next(tmp_path.glob("holds/*.checkpoint")).write_text("{")
+    (tmp_path / "holds" / "0123456789.lease").write_text("{")
 
     with pytest.raises(DamagedVideoError, match="none were pruned"):
         train(rb)
@@ -333,8 +333,8 @@ def test_ranks_that_were_handed_one_recorder_are_different_owners(tmp_path, how)
         recorder = copied.get(how, lambda: pickle.loads(pickle.dumps(handed)))()
         storage = LazyMemmapStorage(50, scratch_dir=tmp_path / f"rows{number}")
         rb = ReplayBuffer(storage=storage, transform=recorder)
-        recorder.prune_with(rb, keep_checkpoints=1, grace_seconds=0)
-        for save in range(1 + 3 * number):  # The other's saves must not count against rank 0's.
+        recorder.prune_with(rb, grace_seconds=0)
+        for save in range(1 + 3 * number):
             train(rb, 1000 * number + 100 * save, 2)
             rb.dumps(tmp_path / f"checkpoint{number}")
         train(rb, 2000 + 500 * number, 4)
@@ -420,8 +420,8 @@ def test_pruning_a_list_storage_reads_each_row_once(tmp_path, monkeypatch):
     rb, recorder = pruned(tmp_path, storage=ListStorage(400), kind=TensorDictReplayBuffer)
     rb.extend(rollout([400]))
     recorder.prune()
-    first, read, joined = videos(tmp_path)[0], [], buffer_usage._joined
-    monkeypatch.setattr(buffer_usage, "_joined", lambda refs: read.extend(refs) or joined(refs))
+    first, read, joined = videos(tmp_path)[0], [], storages._joined
+    monkeypatch.setattr(storages, "_joined", lambda refs: read.extend(refs) or joined(refs))
     train(rb)
     recorder.prune()
 
@@ -431,10 +431,10 @@ def test_pruning_a_list_storage_reads_each_row_once(tmp_path, monkeypatch):
 def interrupted(call, after):
     """Whether Ctrl-C came, as the code of pruning began or left its `after`th function."""
     events = itertools.count()
-    watched = "owner", "pruning", "leases", "ledger", "holds", "checkpoints", "saves", "session"
+    watched = "storage_recorder", "pruner", "leases", "listing", "holds", "checkpoints"
 
     def watch(frame, event, _):
-        name = frame.f_globals.get("__name__", "").removeprefix("lazyclip.recording.")
+        name = frame.f_globals.get("__name__", "").rpartition(".")[2]
         plain = frame.f_code.co_name.isidentifier() and frame.f_code.co_name != "release"
         if event in ("call", "c_return") and name in watched and plain and next(events) == after:
             raise KeyboardInterrupt
@@ -449,10 +449,10 @@ def interrupted(call, after):
     return False
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:.*checkpoints keep their videos")
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("during", ["extend", "state_dict"])
 def test_ctrl_c_at_any_moment_leaves_pruning_working(tmp_path, during):
-    rb, recorder = pruned(tmp_path, capacity=20, keep_checkpoints=1)
+    rb, recorder = pruned(tmp_path, capacity=20)
     batches = (rollout([20], 30 * number) for number in itertools.count())
     for after in itertools.count(0, 9):
         rb.extend(next(batches))
@@ -486,3 +486,73 @@ def test_a_fork_that_only_samples_is_not_told_to_prune(tmp_path):
     worker.start()
     worker.join()
     assert worker.exitcode == 0
+
+
+def needed_bytes(folder, batches, **options):
+    """The disk that these rows take if nothing else is recorded."""
+    rb, recorder = buffer(folder, 10**5, codec="delta", **options)
+    for batch in batches:
+        rb.extend(batch)
+    recorder.close()
+    return disk(folder)
+
+
+@pytest.mark.parametrize(("capacity", "environments"), [(100, 1), (600, 1), (1200, 16)])
+def test_disk_stays_within_three_times_what_consecutive_rows_need(tmp_path, capacity, environments):
+    length = 5 * capacity // environments
+    steps = torch.stack([rollout([length], 300 * env) for env in range(environments)])
+    batches = [batch.reshape(-1) for batch in steps.split(10, 1)]
+    rb, recorder = buffer(tmp_path / "ring", capacity, codec="delta")
+    recorder.prune_with(rb)
+    most = max(rb.extend(batch).numel() and disk(tmp_path / "ring") for batch in batches)
+
+    check(rb[:])
+    assert most <= 3 * needed_bytes(tmp_path / "alone", batches[-len(batches) // 5 :])
+
+
+@pytest.mark.parametrize(
+    ("storage", "options"),
+    [
+        (LazyTensorStorage, {"codec": "delta"}),
+        (LazyMemmapStorage, {"codec": "h264"}),
+        (ListStorage, {"codec": "h264", "crf": 20}),
+    ],
+)
+def test_scattered_rows_are_moved_out_of_their_segments(tmp_path, storage, options):
+    def best_rows(folder):
+        writer = TensorDictMaxValueWriter(rank_key="rank")
+        recorder = RecordVideoTransform(
+            folder, in_keys=["pixels"], segment_frames=200, offsets=[-16, -1, 0, 16], **options
+        )
+        return TensorDictReplayBuffer(storage=storage(12), writer=writer, transform=recorder)
+
+    rb, unpruned = best_rows(tmp_path / "pruned"), best_rows(tmp_path / "all")
+    rb.transform[0].prune_with(rb)
+    steps = rollout([130, 7, 1, 462] * 4)
+    steps["rank"] = (steps["number"] % 199 == 3) + torch.rand(2400)
+    for batch in steps.split(200):
+        rb.extend(batch)
+        unpruned.extend(batch)
+    rb.transform[0].prune()
+
+    assert (rb[:] == unpruned[:]).all()
+    stored = sum(len(lazyclip.VideoClipRef.from_file(path)) for path in videos(tmp_path / "pruned"))
+    assert stored <= 12 * 42 * 1.25 + 3 * 200
+
+
+@pytest.mark.parametrize("its_host", ["this", "another", "this, before a restart"])
+def test_a_killed_run_is_cleared_up_only_where_its_locks_can_be_seen(
+    tmp_path, monkeypatch, its_host
+):
+    with monkeypatch.context() as patch:
+        if its_host == "another":
+            patch.setattr(socket, "gethostname", lambda: "node-2")
+        elif its_host != "this":
+            patch.setattr("lazyclip._pruning.holds._boot_id", lambda: "earlier")
+        killed_after(lambda: train(rb := pruned(tmp_path)[0], 0, 2) or rb)
+    theirs = set(videos(tmp_path))
+    rb, recorder = pruned(tmp_path, grace_seconds=0)
+    train(rb, 0, 2)
+    recorder.prune()
+
+    assert theirs and theirs & set(videos(tmp_path)) == (set() if its_host == "this" else theirs)

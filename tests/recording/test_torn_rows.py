@@ -1,14 +1,20 @@
 """A reference whose tensors come from different writes shows its old or its new frame."""
 
+import contextlib
 import itertools
+import multiprocessing
 
 import pytest
 import torch
 from recording.rollouts import NEXT, buffer, check, frames, rollout
 from tensordict import TensorDict
 from torchrl.data import LazyMemmapStorage, TensorStorage
+from torchrl.envs import ExcludeTransform
 
 from lazyclip import LazyClipWarning, UsageError
+from lazyclip.transforms import reads
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 FIELDS = ("record", "frame_index", "episode", "guard")
 
@@ -40,13 +46,51 @@ def test_any_mix_of_two_writes_shows_one_of_their_frames(written):
     rb, stored = written
     old, new = stored[1].clone(), stored[12].clone()
     for sources in itertools.product([old, new], repeat=len(FIELDS)):
-        mixed = [source is not sources[0] for source in sources]
-        # Other numbers under the record's own guard look assigned. Only loading can tell.
-        if mixed[1:].count(True) and not mixed[3]:
-            continue
         for name, source in zip(FIELDS, sources, strict=True):
             stored.get(name)[1] = source.get(name)
-        assert shown(rb[1]) == (1 if sources[0] is old else 105)
+        drawn = rb.storage[1].clone()
+        stored[1] = new  # The writer finishes.
+        with reads.reading(reads.Read(rb)):
+            assert shown(rb.transform(drawn)) == (1 if sources[0] is old else 105)
+
+
+def test_a_row_that_may_be_torn_is_refused_where_another_transform_comes_first(written):
+    rb, stored = written
+    drawn = rb.storage[1].clone()
+    drawn["pixels"].frame_index = stored.frame_index[12]
+    rb.insert_transform(0, ExcludeTransform("unused"))
+    with pytest.raises(UsageError, match="another process"), reads.reading(reads.Read(rb)):
+        rb.transform(drawn)
+
+
+def test_sampling_beside_a_process_that_writes_the_same_rows_gives_no_third_frame(tmp_path):
+    """Frame n is in the first track and frame 300 + n in the second, so a mix shows."""
+    rb, recorder = buffer(tmp_path, storage=LazyMemmapStorage(512), codec="delta")
+    rb.extend(rollout([256]))
+    recorder.close()
+    rb.extend(rollout([256], 300))
+    references = rb.storage[:]["pixels"]
+    choices = references[:256].clone(), references[256:].clone()[torch.arange(256).roll(1)]
+    fork = multiprocessing.get_context("fork")
+    going = fork.RawValue("b", True)
+
+    def write():
+        torch.set_num_threads(1)
+        for turn in itertools.takewhile(lambda _: going.value, itertools.count()):
+            for name in FIELDS:
+                references.get(name)[:256] = choices[turn % 2].get(name)
+
+    (writer := fork.Process(target=write)).start()
+    allowed = frames(torch.arange(256)), frames(300 + torch.arange(256).roll(1))
+    try:
+        for _ in range(100):
+            with contextlib.suppress(UsageError):  # The record itself was cut.
+                got = rb[:256]["pixels"]
+                same = [(got == one).flatten(1).all(1) for one in allowed]
+                assert (same[0] | same[1]).all()
+    finally:
+        going.value = False
+        writer.join()
 
 
 def test_a_checkpoint_of_any_mix_is_mended_on_loading(written, tmp_path):

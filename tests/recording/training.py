@@ -12,10 +12,10 @@ SEGMENT = 20
 MOST_FILES = 7
 
 
-def pruned(folder, *, keep_checkpoints=None, grace_seconds=None, **options):
+def pruned(folder, *, grace_seconds=None, **options):
     options = {"capacity": 50, "segment_frames": SEGMENT, "codec": "delta", **options}
     rb, recorder = buffer(folder, **options)
-    recorder.prune_with(rb, keep_checkpoints=keep_checkpoints, grace_seconds=grace_seconds)
+    recorder.prune_with(rb, grace_seconds=grace_seconds)
     return rb, recorder
 
 

@@ -7,23 +7,19 @@ only the others that its rows name, and those of rows on their way in.
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import secrets
-import sys
 import threading
 import weakref
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import Any, BinaryIO, NamedTuple
 
+from lazyclip._io import paths
+from lazyclip._pruning import holds
+from lazyclip._pruning.holds import Needs
+from lazyclip._runtime import files
 from lazyclip._sources import folder_lock
 from lazyclip._sources.track import WRITER_DIGITS, Segment
-from lazyclip.recording import holds
-from lazyclip.recording.holds import Needs
-from lazyclip.recording.places import Place
-
-if sys.platform != "win32":
-    import fcntl
 
 LEASE, LOCK = ".lease", ".lock"
 
@@ -33,46 +29,53 @@ class Lease(NamedTuple):
     in_buffer: bool  # False for a recorder that only sends its references on.
     tracks: dict[str, int]  # The first segment held of each track. All later ones are held too.
     segments: frozenset[Segment] = frozenset()
+    host: str | None = None  # None before version 3.
     home: str | None = None  # The folder that the run records in.
-    place: Place | None = None  # Of a memmap storage, which outlasts its processes.
-    saving: bool = False  # A save is reading rows that other processes may be writing.
+    folder: str | None = None  # The folder that this was written in, which may since have moved.
+    memmap: str | None = None  # A file of a memmap storage, which outlasts its processes.
+    saving: bool = False  # A save or a load is under way, so the run keeps all its segments.
     prunes: bool = False
-    # If it prunes: the runs that it resumed, those that sent it rows, and the folders it prunes.
-    adopted: frozenset[str] = frozenset()
-    senders: frozenset[str] = frozenset()
-    folders: frozenset[str] = frozenset()
+    senders: frozenset[str] = frozenset()  # The runs that sent it rows, which it prunes too.
 
-    def covers(self, segment: Segment) -> bool:
-        first = self.tracks.get(segment.track)
-        return (
-            self.saving or segment in self.segments or (first is not None and segment[1] >= first)
-        )
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Lease:
+        known = {name: fields[name] for name in cls._fields if name in fields}
+        known["segments"] = holds.segments_in(fields)
+        known["senders"] = frozenset(fields.get("senders", ()))
+        if fields.get("place"):  # Version 2.
+            known["memmap"], _, known["folder"], _ = fields["place"]
+        return cls(**known)
+
+    def covers(self, segment: Segment, run: str) -> bool:
+        """Whether it holds a segment that `run` recorded."""
+        if segment in self.segments or (self.saving and run == self.run):
+            return True
+        return segment.track in self.tracks and segment.number >= self.tracks[segment.track]
+
+    def has_memmap(self, folder: str) -> bool:
+        """Whether its memmap storage is still there. In doubt, it is."""
+        if self.memmap is None or self.folder is None:
+            return False
+        if folder not in map(os.path.realpath, paths.candidates(self.folder)):
+            return True  # The storage may have moved with the videos.
+        return not all(map(_is_gone, paths.candidates(self.memmap)))
 
 
-def _build(fields: dict[str, Any]) -> Lease:
-    del fields["version"]
-    sets = {name: frozenset(fields.get(name, ())) for name in ("adopted", "senders", "folders")}
-    segments, place = holds.as_segments(fields["segments"]), Place.parse(fields.get("place"))
-    fields.update(sets, segments=segments, place=place)
-    return Lease(**fields)
-
-
-@functools.lru_cache(maxsize=256)
-def parse(file: str, text: bytes) -> Lease:
-    return holds.fields_of(file, text, _build)
+def _is_gone(path: str) -> bool:
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
 
 
 def is_locked(folder: str, holder: str) -> bool:
-    """Whether the lease's process is alive."""
+    """Whether a process that this host can see has the lease. True if there are no locks to ask."""
     try:
-        with open(holds.path(folder, holder + LOCK)) as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            fcntl.flock(file, fcntl.LOCK_UN)
-    except FileNotFoundError:
-        return False
-    except OSError:
-        return True  # Also where the file system has no locks to ask.
-    return False
+        with files.locked(holds.path(folder, holder + LOCK), shared=True, wait=False) as lock:
+            return lock is not files.Lock.TAKEN
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
 
 
 def remove(folder: str, holder: str) -> None:
@@ -80,41 +83,42 @@ def remove(folder: str, holder: str) -> None:
     holds.remove(folder, holder + LOCK)
 
 
-class _Lock:
+class _LeaseLock:
     """Held for as long as its file is open, here or in a process forked from here."""
 
     def __init__(self, folder: str, holder: str) -> None:
-        self.folder, self.holder, self.pid = folder, holder, os.getpid()
-        self.file: Any = None
+        self._folder, self._holder, self._pid = folder, holder, os.getpid()
+        self._file: BinaryIO | None = None
         self.outlasts = False  # The lease still says something once its process has ended.
 
     def take(self) -> None:
-        name = holds.path(self.folder, self.holder + LOCK)
-        if self.file is None or not os.path.exists(name):
+        name = holds.path(self._folder, self._holder + LOCK)
+        if self._file is None or not os.path.exists(name):
             os.makedirs(os.path.dirname(name), exist_ok=True)
-            folder_lock.enter(self.folder, create=True)
+            folder_lock.enter(self._folder, create=True)
             file = open(name, "ab", buffering=0)  # noqa: SIM115
-            with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_EX)
-            self.file = file
+            files.lock(file.fileno())
+            self._file = file
 
     def release(self) -> None:
-        file, self.file = self.file, None
+        file, self._file = self._file, None
         if file is not None:
             file.close()
-            mine = self.pid == os.getpid() and not self.outlasts
-            if mine and not is_locked(self.folder, self.holder):
-                remove(self.folder, self.holder)
+            mine = self._pid == os.getpid() and not self.outlasts
+            if mine and not is_locked(self._folder, self._holder):
+                remove(self._folder, self._holder)
 
 
 class LeaseHolder:
     """One lease, which is live for as long as this object."""
 
     def __init__(self, folder: str, lease: Lease) -> None:
-        self.folder, self.run, self.lease = folder, lease.run, lease
+        self.folder, self.run = folder, lease.run
+        self.lease = lease._replace(folder=folder)
         self.id = secrets.token_hex(WRITER_DIGITS // 2)
         self._published: Lease | None = None
-        self._turn, self._lock = threading.Lock(), _Lock(folder, self.id)
+        self._turn = threading.Lock()
+        self._lock = _LeaseLock(folder, self.id)
         self.release = weakref.finalize(self, self._lock.release)
 
     def update(self, **changes: Any) -> None:
@@ -124,9 +128,8 @@ class LeaseHolder:
                 return
             self._published = None
             self._lock.take()
-            self._lock.outlasts = lease.in_buffer and bool(
-                lease.prunes or lease.place or lease.segments
-            )
+            says_more = lease.prunes or lease.memmap or lease.segments
+            self._lock.outlasts = lease.in_buffer and bool(says_more)
             holds.store(self.folder, self.id + LEASE, lease._asdict())
             self._published = lease
 
@@ -139,11 +142,12 @@ class LeaseHolder:
         return True
 
 
-class Statement:
+class Leases:
     """The leases of one process for one storage. They never say less than its rows need."""
 
-    def __init__(self, home: str, run: str, in_buffer: bool) -> None:
-        self.home = LeaseHolder(home, Lease(run, in_buffer, {}, home=home))
+    def __init__(self, home: str, run: str, *, in_buffer: bool) -> None:
+        self.run = run
+        self.home = LeaseHolder(home, Lease(run, in_buffer, {}, host=holds.this_host(), home=home))
         self.holders = {home: self.home}
         self._turn = threading.Lock()
         self._arriving: dict[threading.Thread, Needs] = {}
@@ -156,20 +160,16 @@ class Statement:
     def _publish(self, needs: Needs, folders: Collection[str], /, **changes: Any) -> bool:
         home = self.home.folder
         stated = self.home.announce(segments=needs.get(home, frozenset()), **changes)
-        shared = self.home.lease._replace(tracks={})._asdict()
-        place = shared.pop("place")
         holders = {home: self.home}
         for folder in filter(os.path.isdir, {*needs, *folders} - {home}):
-            holder = holders[folder] = self.holders.get(folder) or LeaseHolder(
-                folder, self.home.lease
-            )
-            here = {"segments": needs.get(folder, frozenset())}
-            done = holder.announce(**shared | here, place=place and place._replace(folder=folder))
-            stated &= done or not holds.writable(folder)
-        left, self.holders = self.holders, holders
-        for folder in left.keys() - holders.keys():
-            left[folder].release()
-            remove(folder, left[folder].id)
+            segments = needs.get(folder, frozenset())
+            lease = self.home.lease._replace(tracks={}, segments=segments, folder=folder)
+            holders[folder] = self.holders.get(folder) or LeaseHolder(folder, lease)
+            stated &= holders[folder].announce(**lease._asdict()) or not holds.writable(folder)
+        before, self.holders = self.holders, holders
+        for folder in before.keys() - holders.keys():
+            before[folder].release()
+            remove(folder, before[folder].id)
         return stated
 
     def announce(self, **changes: Any) -> None:
@@ -198,11 +198,20 @@ class Statement:
                     del self._arriving[thread]
             self._unseen = holds.merged(*self._arriving.copy().values())
 
-    def replace(self, needs: Needs, **changes: Any) -> bool:
-        """State what the scan found, and say whether that could be written."""
+    def replace(self, needs: Needs, folders: Collection[str] = (), **changes: Any) -> bool:
+        """State what the scan found, stay in `folders`, and say whether that could be written."""
         with self._turn:
-            folders = changes.get("folders", ())
             return self._publish(holds.merged(needs, self._unseen), folders, **changes)
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Keep every process from pruning the run while the block saves or loads its rows."""
+        try:
+            self.announce(saving=True)
+            holds.await_deleters(self.home.folder)
+            yield
+        finally:
+            self.announce(saving=False)
 
     def release(self) -> None:
         for holder in self.holders.values():

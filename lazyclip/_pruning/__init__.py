@@ -1,0 +1,1 @@
+"""Who needs each segment of a recording, and deleting the rest."""
