@@ -43,7 +43,7 @@ def make_buffer(capacity: int, videos: Path | None, seed: int = 0) -> ReplayBuff
         generator=torch.Generator().manual_seed(seed),
     )
     if videos is not None:
-        buffer.insert_transform(0, RecordVideoTransform(videos, in_keys=["pixels"], codec="delta"))
+        buffer.insert_transform(0, RecordVideoTransform(videos, in_keys=["pixels"]))
     return buffer
 
 

@@ -41,7 +41,7 @@ def record_and_save(root, episodes):
     """Plays a tenth more than the buffer holds, so the ring has wrapped when it is saved."""
     world = Pendulum()
     with tempfile.TemporaryDirectory() as videos:
-        recorder = RecordVideoTransform(videos, in_keys=["pixels"])
+        recorder = RecordVideoTransform(videos, in_keys=["pixels"], codec="h264")
         buffer = ReplayBuffer(storage=LazyTensorStorage(episodes * LENGTH), transform=recorder)
         for seed in range(episodes + 1 + episodes // 10):
             buffer.extend(play(world, seed))

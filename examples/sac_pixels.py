@@ -38,7 +38,7 @@ def make_buffer(capacity: int, videos: Path | None, batch_size: int = 64) -> Rep
         batch_size=batch_size,
     )
     if videos is not None:
-        buffer.insert_transform(0, RecordVideoTransform(videos, in_keys=["pixels"], codec="delta"))
+        buffer.insert_transform(0, RecordVideoTransform(videos, in_keys=["pixels"]))
     return buffer
 
 

@@ -25,7 +25,7 @@ from lazyclip.errors import (
     VideoNotFoundError,
 )
 from lazyclip.loading.loader import PooledLoader
-from lazyclip.recording import RecordVideoTransform
+from lazyclip.recording.transform import RecordVideoTransform
 from lazyclip.ref import VideoClipRef
 from lazyclip.sampling.loaders import decode_video_frames, load_video
 from lazyclip.sampling.results import SampledVideo, VideoInfo, VideoMetadata

@@ -213,7 +213,7 @@ def test_optimize_resumes_after_a_kill(command, tmp_path):
 
     assert 2 <= done < 20
     assert f"({done} already there)" in command("optimize", "in", "out")
-    assert not list(tmp_path.glob("out/*.partial"))
+    assert not list(tmp_path.glob("out/*.draft"))
     ref = VideoClipRef.from_files(sorted(tmp_path.glob("out/*.mp4")))
     assert numbers(ref.decode()) == list(range(40)) * 20
 

@@ -1,8 +1,8 @@
-"""What pruning adds to the cost of writing to a full buffer.
+"""What pruning adds to the cost of writing to a full buffer, and what a dump of it takes.
 
     python examples/benchmarks/pruning.py [--rows 20000] [--codecs delta h264]
 
-Two equal buffers take turns at the same steps, and one of them prunes. Times are CPU time.
+Two equal buffers take turns at the same steps, and one of them prunes. Those times are CPU time.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ import argparse
 import gc
 import itertools
 import logging
+import os
+import statistics
 import tempfile
 import time
 import warnings
@@ -66,6 +68,21 @@ def measure(folder: Path, storage: str, codec: str, rows: int, written: int) -> 
     return table
 
 
+def dump_seconds(folder: Path, rows: int) -> list[float]:
+    """The median time of five saves to new paths: of a raw buffer, and of a recorded one."""
+    transforms = None, RecordVideoTransform(folder / "videos", in_keys=["pixels"])
+    buffers = [ReplayBuffer(storage=LazyTensorStorage(rows), transform=one) for one in transforms]
+    seconds: list[list[float]] = [[], []]
+    for buffer in buffers:
+        write(buffer, [episode()] * (rows // BATCH))
+    for turn, which in itertools.product(range(5), range(2)):
+        os.sync()  # Or the recorded buffer would wait for the raw one's pages.
+        start = time.perf_counter()
+        buffers[which].dumps(folder / f"{turn}-{which}")
+        seconds[which].append(time.perf_counter() - start)
+    return list(map(statistics.median, seconds))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, nargs="+", default=[20_000], help="of each buffer")
@@ -84,6 +101,10 @@ def main() -> None:
             for cells in measure(Path(folder), *case, args.written):
                 print(f"| {' | '.join(cells)} |", flush=True)
         gc.collect()
+    for rows in args.rows:
+        with tempfile.TemporaryDirectory() as folder:
+            raw, recorded = dump_seconds(Path(folder), rows)
+        print(f"dumps of {rows:,} rows: raw {raw:.3f} s, recorded {recorded:.3f} s")
 
 
 if __name__ == "__main__":

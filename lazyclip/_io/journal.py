@@ -1,4 +1,4 @@
-"""Lets commands resume: files appear whole or not at all, and `optimize` lists those it wrote.
+"""Lets `optimize` resume, by listing the files that it wrote.
 
 Each line of the list is a JSON object, written just before its file takes its final name. Losing
 the list loses no data: files that it does not vouch for are refused, never overwritten.
@@ -6,17 +6,17 @@ the list loses no data: files that it does not vouch for are refused, never over
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lazyclip._io.locate import open_source
 from lazyclip._io.source import fingerprint
+from lazyclip._runtime import files
 from lazyclip.errors import UsageError
 
 _NAME = ".lazyclip-optimize.jsonl"
@@ -26,23 +26,6 @@ _VERSION = 1
 def identity(path: str | Path) -> str:
     source = open_source(str(path))
     return fingerprint(source, source.stamp().size).hex()
-
-
-@contextmanager
-def drafting(target: Path, name: str = "") -> Iterator[Path]:
-    """Yields a path to write, which becomes `target` only once it is whole and on the disk."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # The same on each run, so that what a kill left behind is cleaned up.
-    tag = hashlib.blake2b(os.fsencode(name or target.name), digest_size=8).hexdigest()
-    draft = target.with_name(f".lazyclip-{tag}.partial")
-    try:
-        draft.unlink(missing_ok=True)
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class Journal:
@@ -71,7 +54,7 @@ class Journal:
                     "Choose another destination, or remove the file."
                 )
             return entry.get("result"), False
-        with drafting(target, name) as draft:
+        with files.drafting(target) as draft:
             result = write(draft)
             entry = {"version": _VERSION, "file": name, "recipe": recipe, "result": result}
             with self._lock, self._path.open("a") as journal:

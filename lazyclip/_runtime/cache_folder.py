@@ -6,11 +6,11 @@ import ctypes
 import errno
 import mmap
 import os
-import uuid
 import weakref
 from contextlib import suppress
 from pathlib import Path
 
+from lazyclip._runtime import files
 from lazyclip._runtime.settings import cache_root
 
 
@@ -26,34 +26,25 @@ def load(name: str) -> bytes | None:
 def store(name: str, data: bytes, alias: str | None = None) -> bool:
     """Write atomically, under a second name too if one is given. False if it failed."""
     path = cache_root() / name
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        _publish(draft, path, data)
+        _publish(path, data)
         if alias is not None:
-            try:
-                os.link(path, draft)
-            except OSError:
-                draft.write_bytes(data)
-            _publish(draft, cache_root() / alias, data)
+            with suppress(OSError):
+                os.link(path, cache_root() / alias)
+            _publish(cache_root() / alias, data)
     except OSError:
         return False
-    finally:
-        with suppress(OSError):
-            draft.unlink()
     return True
 
 
-def _publish(draft: Path, target: Path, data: bytes) -> None:
+def _publish(target: Path, data: bytes) -> None:
     """Leave an equal file in place: on NFS, replacing it would take it from under its mappings."""
     with suppress(OSError):
-        with suppress(FileExistsError):
-            os.link(draft, target)
         if target.read_bytes() == data:
-            draft.unlink()
             return
-    draft.replace(target)
+    with files.replacing(target, durable=False) as draft:
+        draft.write_bytes(data)
 
 
 def map_file(descriptor: int, size: int) -> memoryview | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+import hashlib
 import os
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 if sys.platform != "win32":
@@ -40,7 +41,12 @@ def lock(descriptor: int, *, shared: bool = False, wait: bool = True) -> Lock:
 def locked(path: str | Path, *, shared: bool = False, wait: bool = True) -> Iterator[Lock]:
     """Hold a lock for a block. An exclusive lock creates its file, and a shared one needs it."""
     with open(path, "rb" if shared else "ab") as file:
-        yield lock(file.fileno(), shared=shared, wait=wait)
+        result = lock(file.fileno(), shared=shared, wait=wait)
+        try:
+            yield result
+        finally:
+            if result is Lock.TAKEN:  # Closing is not enough, as a forked child shares the lock.
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def flush(path: str | Path) -> None:
@@ -77,3 +83,10 @@ def replacing(target: str | Path, *, durable: bool, tag: str | None = None) -> I
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def drafting(target: Path) -> AbstractContextManager[Path]:
+    """`replacing`, for a job that resumes. Each run clears up the draft that a killed one left."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    tag = hashlib.blake2b(os.fsencode(target.name), digest_size=8).hexdigest()
+    return replacing(target, durable=True, tag=tag)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 from torchrl import data as rl
-from torchrl.envs.transforms import Compose
 
 from lazyclip._decode.reader import Reader, Request, StandIn, intercepted
 from lazyclip._index.index import Ints
@@ -23,6 +21,7 @@ from lazyclip.loading.openmp import serial_torch
 from lazyclip.ref import holds_references
 from lazyclip.transforms import reads, torchrl_private
 from lazyclip.transforms.base import DecodingTransform
+from lazyclip.transforms.storage import StorageView
 
 _BUFFERS = (rl.ReplayBuffer, rl.TensorDictReplayBuffer)
 _DECODERS = (DecodingTransform, DecodeOntoZeros)
@@ -47,14 +46,6 @@ class Need(NamedTuple):
 
 class _Asked(BaseException):
     """Ends a transform's work once it has said which frames it wants."""
-
-
-def _chain(transform: Any) -> Iterator[Any]:
-    if isinstance(transform, Compose):
-        for part in transform:
-            yield from _chain(part)
-    else:
-        yield transform
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
@@ -119,10 +110,8 @@ class BufferSteps:
         if not len(buffer):
             raise UsageError("The buffer is empty. Fill it before making a PooledLoader.")
         self._state = self._current_state()
-        # Of the rows that have been written. Time comes first.
-        storage, ndim = buffer.storage, buffer.storage.ndim
-        self._shape = tuple(storage.shape[:ndim]) if ndim > 1 else (len(storage),)
-        self.count = math.prod(self._shape)
+        self._view = StorageView(buffer.storage)
+        self.count = self._view.count
         self.slice_len = slice_len or 1
         self.per_batch = self.batch_size // self.slice_len
         self.trajectories = None if slice_len is None else self._trajectories()
@@ -134,7 +123,7 @@ class BufferSteps:
     def _trajectories(self) -> Trajectories:
         sampler = self._buffer.sampler
         index, lengths = torchrl_private.trajectories(sampler, self._buffer.storage)
-        starts = np.asarray(np.ravel_multi_index(tuple(index.T), self._shape, order="F"))
+        starts = self._view.positions(index)
         long = lengths >= self.slice_len
         if not long.any():
             raise UsageError(
@@ -151,30 +140,24 @@ class BufferSteps:
     def _current_state(self) -> tuple[Any, ...]:
         buffer = self._buffer
         storage = buffer.storage
-        decoding = [each for each in _chain(buffer.transform) if isinstance(each, _DECODERS)]
+        transforms = torchrl_private.transforms_of(buffer)
+        decoding = [each for each in transforms if isinstance(each, _DECODERS)]
         return storage, len(storage), torchrl_private.revision(storage), buffer.sampler, decoding
 
     def changed(self) -> bool:
         return self._current_state() != self._state
 
-    def _later(self, rows: Ints, steps: Ints) -> Ints:
-        """The rows so many steps on. Each environment's wrap round."""
-        time = rows % self._shape[0]
-        return rows - time + (time + steps) % self._shape[0]
-
     def slice_starts(self, seed: int, epoch: int) -> Ints | None:
         if self.trajectories is None:
             return None
-        return np.sort(self._later(*self.trajectories.cut(self.slice_len, seed, epoch)))
+        return np.sort(self._view.later(*self.trajectories.cut(self.slice_len, seed, epoch)))
 
     def rows_of(self, starts: Ints) -> Ints:
         """The `[slices, slice_len]` rows of the slices that begin at `starts`."""
-        return self._later(starts[:, None], np.arange(self.slice_len))
+        return self._view.later(starts[:, None], np.arange(self.slice_len))
 
     def _stored(self, rows: Ints) -> Any:
-        index = tuple(map(torch.from_numpy, np.unravel_index(rows, self._shape, "F")))
-        found = self._buffer.storage[index if len(index) > 1 else index[0]]
-        return torchrl_private.collated(self._buffer, found)
+        return torchrl_private.collated(self._buffer, self._view.take(rows))
 
     def batch(self, starts: Ints, source: StandIn) -> Any:
         """What the buffer gives for these steps or slices, with its frames from `source`."""
@@ -188,7 +171,7 @@ class BufferSteps:
 
         sampling = reads.reading(reads.Read(self._buffer, batch_size=self.batch_size))
         with serial_torch() as restore_threads, intercepted(read), sampling:
-            if len(self._shape) == 1:
+            if len(self._view.shape) == 1:
                 return self._buffer[torch.from_numpy(rows)]
             # Indexing such a buffer picks whole environments, or else decodes all that it holds.
             return self._buffer.transform(self._stored(rows))
@@ -222,7 +205,7 @@ class BufferSteps:
         data = self._stored(rows)
         if is_tensor_collection(data):
             data = data.clone(recurse=False)  # A list storage hands out its own rows.
-        for transform in _chain(self._buffer.transform):
+        for transform in torchrl_private.transforms_of(self._buffer):
             if isinstance(transform, DecodeOntoZeros):  # It reads once for each size.
                 jobs = transform.requests(data).items()
                 asked += [(reader, request) for reader, own in jobs for *_, request in own]

@@ -1,5 +1,1 @@
-"""Live pixels, stored as video."""
-
-from lazyclip.recording.transform import RecordVideoTransform
-
-__all__ = ["RecordVideoTransform"]
+"""The recorder, its hooks and its checkpoints."""

@@ -67,6 +67,12 @@ def read_segment(path: str) -> SegmentBytes:
     return SegmentBytes(path, Path(path + INDEX).read_bytes(), Path(path + VIDEO).read_bytes())
 
 
+def _find_live(track: Track, number: int, home: str) -> SegmentBytes | None:
+    """Where the rows say, or in the loader's own folder."""
+    path = _live_path(track, number) or _live_path(track._replace(folder=home), number)
+    return None if path is None else read_segment(path)
+
+
 def missing(own: Usage) -> VideoNotFoundError | None:
     """The error to raise if rows show frames that are not where they say."""
     local = own.where(lambda track: not _is_remote(track))
@@ -232,14 +238,6 @@ class CarriedFrames:
 
         return cls("The checkpoint", manifest, read)
 
-    def _find(self, track: Track, number: int, home: str) -> SegmentBytes | None:
-        """In the checkpoint, where the rows say, or in the loader's own folder."""
-        carried = self._read(os.path.basename(track.path(number)))
-        if carried is not None:
-            return carried
-        path = _live_path(track, number) or _live_path(track._replace(folder=home), number)
-        return None if path is None else read_segment(path)
-
     def copy(self, needed: Needed, rename: Callable[[Track], Track]) -> dict[str, Track]:
         """Check the frames, and write them as new tracks. Returns those, by the old ones' ids."""
         usage = needed.around.where(lambda track: bool(self._counts) or not _is_remote(track))
@@ -250,7 +248,11 @@ class CarriedFrames:
                 name, new = os.path.basename(track.path(number)), tracks[track.id]
                 least = max(self._counts.get(name, 0), (track, number) in shown)
                 with _explaining(f"Loading frames into {new.folder}"):
-                    segment = self._find(track, number, new.folder)
+                    # Where the rows say, a track may have gone on since the checkpoint was saved.
+                    look_further = least or not self._counts
+                    segment = self._read(name)
+                    if segment is None and look_further:
+                        segment = _find_live(track, number, new.folder)
                     if segment is None and least:
                         raise self._lacks(track.path(number))
                     if segment is not None and (least or segment.entries):

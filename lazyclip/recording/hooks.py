@@ -22,7 +22,7 @@ Method = Callable[..., Any]
 
 
 def install() -> None:
-    torchrl_private.watch_building(_built)
+    install_loading()
     torchrl_private.wrap_buffers(
         add=_added,
         extend=_extended,
@@ -31,9 +31,14 @@ def install() -> None:
         set_=editing.set_,
         set_at_=editing.set_at_,
         update_=editing.update_,
-        loads=checkpoints.load_buffer,
-        load_state_dict=checkpoints.load_buffer,
     )
+
+
+def install_loading() -> None:
+    """A buffer with no recorder may load a checkpoint that carries frames, too."""
+    torchrl_private.watch_building(_built)
+    loads = checkpoints.load_buffer
+    torchrl_private.wrap_buffers(loads=loads, load_state_dict=loads)
     torchrl_private.wrap_storage(Storage, loads=checkpoints.loads, __setstate__=_storage_unpickled)
 
 
@@ -78,7 +83,7 @@ def _built(method: Method, buffer: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         attach(buffer)
     except BaseException:
-        if method.__name__.endswith("_transform"):
+        if method.__name__ in ("append_transform", "insert_transform"):
             _remove_new_recorders(buffer, before)
         raise
     if method.__name__ == "__setstate__" and registry().of(torchrl_private.storage_of(buffer)):

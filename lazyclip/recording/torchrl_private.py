@@ -110,7 +110,7 @@ def replace_rows(storage: Any, rows: Any) -> None:
     if isinstance(storage, rl.LazyMemmapStorage):
         file = shared.memmap_file(storage)
         rows.memmap_(file and os.path.dirname(file), existsok=True)
-    elif old.is_memmap():
+    elif shared.memmap_file(storage) or old.is_memmap():
         rows = rows.clone().share_memory_()
     elif old.is_shared():
         rows.share_memory_()

@@ -11,6 +11,7 @@ from tensordict.nn import dispatch
 from torchrl.data import Binary, Bounded, Composite, Unbounded
 
 from lazyclip._decode.reader import Reader
+from lazyclip.recording import hooks
 from lazyclip.transforms.base import DecodingTransform
 from lazyclip.transforms.entries import offsets_per_key, pad_key, put, put_frames, writable
 
@@ -58,6 +59,7 @@ class DecodeVideoTransform(DecodingTransform):
         self._reader = Reader(**self._options)
         # Per out key: the shape and dtype of one decoded frame, once one has been seen.
         self._frame_types: dict[NestedKey, tuple[torch.Size, torch.dtype]] = {}
+        hooks.install_loading()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_reader": None}
@@ -65,6 +67,7 @@ class DecodeVideoTransform(DecodingTransform):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._reader = Reader(**self._options)
+        hooks.install_loading()
 
     def _decode(self, data: TensorDictBase, optional: bool = False) -> dict[NestedKey, Any]:
         decoded = super()._decode(data, optional)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -78,6 +79,33 @@ def all_rows(storage: Any) -> Any:
     """A view of a tensor storage's written rows, or else a list of them."""
     rows = torchrl_private.written_rows(storage)
     return [storage[row] for row in range(len(storage))] if rows is None else rows
+
+
+class StorageView:
+    """The rows that a storage holds now, by position: environment by environment, then by time."""
+
+    def __init__(self, storage: Any) -> None:
+        self.storage = storage
+        # A storage keeps time first.
+        self.shape = tuple(storage.shape[: storage.ndim]) if storage.ndim > 1 else (len(storage),)
+        self.count = math.prod(self.shape)
+
+    def index(self, positions: Ints) -> tuple[Ints, ...]:
+        return np.unravel_index(positions, self.shape, order="F")
+
+    def positions(self, index: Ints) -> Ints:
+        """Those of the rows at `index`, which has a column for each dimension of the storage."""
+        return np.asarray(np.ravel_multi_index(tuple(index.T), self.shape, order="F"))
+
+    def later(self, positions: Ints, steps: Ints | int) -> Ints:
+        """The positions so many steps on. Each environment's rows wrap round."""
+        time = positions % self.shape[0]
+        return positions - time + (time + steps) % self.shape[0]
+
+    def take(self, positions: Ints, within: tuple[Ints, ...] = ()) -> Any:
+        """The rows, or the element of each that `within` names."""
+        index = tuple(map(torch.from_numpy, (*self.index(positions), *within)))
+        return self.storage[index if len(index) > 1 else index[0]]
 
 
 class Scanner:

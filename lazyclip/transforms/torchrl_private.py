@@ -66,6 +66,11 @@ def note_change(storage: Any) -> None:
     storage._bump_mutation_revision()
 
 
+def edit_count(tensor: Any) -> int:
+    """Torch raises it with each in-place operation on the tensor, or on a view of it."""
+    return int(tensor._version)
+
+
 def members(buffer: Any) -> list[Any]:
     """The buffers that hold the rows: an ensemble's, or else this one."""
     inner = vars(buffer).get("_rbs")

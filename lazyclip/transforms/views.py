@@ -31,7 +31,7 @@ class _View:
     def hand_out(self, key: NestedKey, frames: torch.Tensor) -> torch.Tensor:
         # Both share the memory and the count, but only the caller keeps this one alive.
         handed = frames.detach()
-        self._frames[key] = frames, frames._version
+        self._frames[key] = frames, torchrl_private.edit_count(frames)
         weakref.finalize(handed, self._drop, key).atexit = False
         return handed
 
@@ -42,7 +42,7 @@ class _View:
     def _forget_unedited(self) -> None:
         for key in self._dropped.copy():
             frames, version = self._frames.get(key, (None, 0))
-            if frames is not None and frames._version == version:
+            if frames is not None and torchrl_private.edit_count(frames) == version:
                 self._frames.pop(key, None)
         if not self._frames:
             self._others.discard(self)
@@ -50,9 +50,9 @@ class _View:
     def take_edits(self) -> dict[NestedKey, torch.Tensor]:
         edited = {}
         for key, (frames, version) in self._frames.copy().items():
-            if frames._version != version:
+            if torchrl_private.edit_count(frames) != version:
                 edited[key] = frames
-                self._frames[key] = frames, frames._version
+                self._frames[key] = frames, torchrl_private.edit_count(frames)
         if edited:
             self._forget_unedited()
         return edited

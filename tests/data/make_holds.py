@@ -1,16 +1,18 @@
-"""How holds-v1 and holds-v2 were made, each by its release, in /srv/run. Never run it on them.
+"""How holds-v1 to -v3 were made, each by its release, in /srv/run. Never run it on them.
 
 Four jobs share a folder, and their process is killed. Each has frames from its own hundred.
 """
 
 import os
 import signal
+import socket
 
 import torch
 from recording.rollouts import buffer, rollout
 from torchrl.data import LazyMemmapStorage
 
 RUN = "/srv/run"
+socket.gethostname = lambda: "trainer"
 
 
 def job(first, storage=None):

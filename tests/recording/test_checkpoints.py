@@ -4,11 +4,14 @@ import copy
 import errno
 import gc
 import io
+import json
 import multiprocessing
 import os
 import pickle
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -501,11 +504,29 @@ def test_a_users_files_of_raw_pixels_are_left_as_they_are(tmp_path):
 
 def test_a_buffer_that_can_not_be_taken_over_stays_raw():
     rb = ReplayBuffer(storage=LazyTensorStorage(9))
-    rb.extend(steps := TensorDict(pixels=torch.ones(4, 5, 8, 8, dtype=torch.uint8), batch_size=[4]))
-    with pytest.raises(lazyclip.UsageError, match="crf="):
-        rb.insert_transform(0, RecordVideoTransform(in_keys=["pixels"], crf=20))
+    rb.extend(steps := TensorDict(pixels=torch.ones(4, 5, 8, 8), batch_size=[4]))
+    with pytest.raises(lazyclip.UsageError, match="size="):
+        rb.insert_transform(0, RecordVideoTransform(in_keys=["pixels"], size=(4, 4)))
 
     assert (rb[:] == steps).all()
+
+
+def test_a_buffer_that_only_decodes_gets_the_frames_in_a_fresh_process(tmp_path):
+    rb, _ = buffer(None, 9)
+    rb.extend(rollout([9]))
+    rb.dumps(tmp_path)
+    torch.save(rb[:]["pixels"], tmp_path / "expected.pt")
+    del rb
+    script = """
+import sys, torch, lazyclip, torchrl.data as rl
+transform = lazyclip.DecodeVideoTransform(in_keys=["pixels"])
+rb = rl.ReplayBuffer(storage=rl.LazyTensorStorage(9), transform=transform)
+rb.loads(sys.argv[1])
+assert rb.storage[0]["pixels"].source != sys.argv[2]
+assert torch.equal(rb[:]["pixels"], torch.load(sys.argv[1] + "/expected.pt"))
+"""
+    manifest = json.loads((tmp_path / "storage" / "lazyclip-frames" / "frames.json").read_text())
+    subprocess.run([sys.executable, "-c", script, tmp_path, *manifest["folders"]], check=True)
 
 
 # Saving beside writers.

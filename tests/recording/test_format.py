@@ -122,6 +122,17 @@ def test_pruning_keeps_all_that_a_killed_runs_holds_protect(killed_run, command)
     assert before <= set(videos(run / "videos"))
 
 
+def test_the_leases_of_another_host_keep_its_frames(tmp_path, command):
+    run = shutil.copytree(TESTS / "data" / "holds-v3", tmp_path / "run")
+    lazyclip.relocate("/srv/run", run)
+    before = videos(run / "videos")
+    assert "may still be going, on trainer" in command("inspect", run / "videos")
+    command("prune", run, "--ended", "--delete")
+
+    assert videos(run / "videos") == before
+    check_kept(run, older=0, newer=20, lender=200)
+
+
 def test_each_old_hold_is_released_by_its_name(killed_run, command):
     run, _ = killed_run
     rb, _ = resume(run, "newer")
@@ -132,6 +143,7 @@ def test_each_old_hold_is_released_by_its_name(killed_run, command):
     for name in sorted(names):
         assert len(videos(run / "videos")) > 1
         command("prune", run, "--release", name, "--delete")
+    command("prune", run, "--ended", "--delete")  # The runs that those checkpoints were of.
 
     assert len(videos(run / "videos")) == 1
     check(rb[:])

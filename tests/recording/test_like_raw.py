@@ -142,6 +142,8 @@ EDITS = {
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_in_place_has_the_result_that_it_has_on_raw_pixels(storage, edit):
+    if (storage, edit) == ("environments", "one key of a row"):
+        pytest.skip("TorchRL refuses this of a raw buffer that is partly filled")
     rb, raw = pair(storage)
     for each in rb, raw:
         EDITS[edit](each)
@@ -238,7 +240,7 @@ def test_writing_a_sampled_batch_back_takes_no_more_disk(tmp_path, kind, options
 def test_only_the_rows_that_differ_by_a_bit_are_recorded_again():
     pixels = torch.zeros(4, 8, 8)
     pixels[0, 0, 0] = torch.nan
-    rb, _ = buffer(None)
+    rb, _ = buffer(None, 4)
     rb.extend(TensorDict(pixels=pixels, batch_size=[4]))
     before, batch = rb.storage[:]["pixels"].frame_index.clone(), rb[:].clone()
     batch["pixels"][2, 3, 3] = -0.0

@@ -1,7 +1,6 @@
 """A short run of the model, and proof that it notices the faults that it is there for."""
 
 import os
-import shutil
 
 import pytest
 import torch
@@ -30,7 +29,8 @@ def all_changed(rows, *_):
 
 
 def only_the_last_ones_frames(checkpoint, needed, add_files=carrying.add_files):
-    shutil.rmtree(checkpoint / "lazyclip-frames", ignore_errors=True)
+    for path in checkpoint.glob("lazyclip-frames/pixels-*"):
+        path.unlink()
     return add_files(checkpoint, needed)
 
 
@@ -46,7 +46,7 @@ FAULTS = {
         "add_files",
         only_the_last_ones_frames,
         "save kill",
-        0,
+        3,
     ),
     "edits in place are dropped": (views, "store_edits", nothing, "edit", 0),
     "equal frames are recorded again": (rewriting, "changed_rows", all_changed, "write_back", 0),

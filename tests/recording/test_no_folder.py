@@ -51,7 +51,8 @@ def test_the_folder_is_private_is_pruned_and_goes_with_the_buffer(temporary):
 def test_it_goes_when_the_script_ends(tmp_path, temporary):
     script = """
 import torch, lazyclip, tensordict, torchrl.data as rl
-rb = rl.ReplayBuffer(storage=rl.ListStorage(9), transform=lazyclip.RecordVideoTransform(in_keys="x"))
+recorder = lazyclip.RecordVideoTransform(in_keys="x")
+rb = rl.ReplayBuffer(storage=rl.ListStorage(9), transform=recorder)
 rb.add(tensordict.TensorDict(x=torch.zeros(8, 8)))
 print(rb.storage[0]["x"].source)
 """

@@ -182,7 +182,7 @@ def test_batches_of_environments_fill_a_two_dimensional_storage(tmp_path):
     rb = TensorDictReplayBuffer(
         storage=LazyTensorStorage(200, ndim=2),
         sampler=SliceSampler(slice_len=4, traj_key=("collector", "traj_ids")),
-        transform=RecordVideoTransform(tmp_path, in_keys=["pixels"], offsets=[-1, 0]),
+        transform=RecordVideoTransform(tmp_path, in_keys=["pixels"], codec="h264", offsets=[-1, 0]),
         batch_size=32,
     )
     for batch in torch.stack([rollout([9, 11]), rollout([4, 6, 10], 100)]).split(7, dim=1):

@@ -154,11 +154,33 @@ def test_a_sampled_clip_and_its_next_frames_share_a_draw(steps, layout, offsets,
     assert len({draws[0] for draws in found}) > clips / 2
 
 
-def test_slices_without_slice_len_get_a_warning(steps):
-    buffer = buffer_of(steps, SliceSampler(slice_len=4, traj_key="episode"))
+def draws_of_slices(batch, lengths):
+    before, after = (batch[key].split(lengths) for key in ("frame", "seen"))
+    return [matching_draws(*pair, shift=1) for pair in zip(before, after, strict=True)]
+
+
+@pytest.mark.parametrize("options", [{"slice_len": 4}, {"num_slices": 6}])
+def test_the_steps_of_a_sampled_slice_share_a_draw_with_no_option(steps, options):
+    batch = buffer_of(steps, SliceSampler(traj_key="episode", **options)).sample()
+
+    found = draws_of_slices(batch, 4)
+    assert all(found) and len({draws[0] for draws in found}) > 3
+
+
+def test_so_do_those_of_slices_that_differ_in_length(steps):
+    steps["episode"] = torch.arange(120) // 8 * 2 + (torch.arange(120) % 8 > 2)
+    sampler = SliceSampler(slice_len=4, traj_key="episode", strict_length=False)
+    batch = buffer_of(steps, sampler).sample(48)
+
+    lengths = batch["episode"].unique_consecutive(return_counts=True)[1].tolist()
+    found = draws_of_slices(batch, lengths)
+    assert {3, 4} <= set(lengths) and all(found) and len({draws[0] for draws in found}) > 3
+
+
+def test_slices_outside_a_buffer_get_a_warning(steps):
+    steps["frame"] = steps["frame"].decode()
     with pytest.warns(lazyclip.LazyClipWarning, match="slice_len"):
-        for _ in range(3):
-            buffer.sample()
+        AugmentClipTransform(in_keys=["frame"], shift=1)(steps.view(3, 40)[:, :8].reshape(-1))
 
 
 def test_cameras_flip_together_and_a_listed_next_key_moves_once():

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +23,7 @@ from lazyclip._io.progress import map_files, progress
 from lazyclip._reference import record as records
 from lazyclip._reference.rows import group_rows, numbered
 from lazyclip._runtime import cache_folder
+from lazyclip._runtime.files import Lock, locked
 from lazyclip._runtime.settings import cache_root
 from lazyclip._sources import catalog, images
 from lazyclip._sources.address import Address
@@ -32,9 +32,6 @@ from lazyclip.datasets.lerobot.depth import image_unit
 from lazyclip.datasets.lerobot.table import StepTable
 from lazyclip.datasets.metadata import LeRobotMetadata
 from lazyclip.errors import InvalidVideoError, LazyClipError
-
-if sys.platform != "win32":
-    import fcntl
 
 # Raise this whenever reading a dataset would give other parts. Older entries are then ignored.
 _FOLDER = "datasets-1"
@@ -263,14 +260,9 @@ def deserialised(data: np.ndarray) -> Any:
 @contextmanager
 def _lock(name: str, wait: bool) -> Iterator[bool]:
     """Yields false if another process has the lock. Where there are no locks, each reads alone."""
-    path, mine = cache_root() / f"{name}.lock", True
+    path, result = cache_root() / f"{name}.lock", Lock.UNSUPPORTED
     with ExitStack() as stack:
-        try:
+        with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(open(path, "ab"))
-            if sys.platform != "win32":
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child shares it.
-        except OSError as error:
-            mine = not isinstance(error, BlockingIOError)
-        yield mine
+            result = stack.enter_context(locked(path, wait=wait))
+        yield result is not Lock.BUSY

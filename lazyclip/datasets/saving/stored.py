@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,21 +18,15 @@ from lazyclip.transforms.augment import AugmentClipTransform
 from lazyclip.transforms.base import BufferTransform, DecodingTransform
 from lazyclip.transforms.decode import DecodeVideoTransform
 from lazyclip.transforms.entries import put_frames
+from lazyclip.transforms.storage import StorageView
 
 Key = tuple[str, ...]
 
 
-def _flattened(transform: Any) -> Iterator[Any]:
-    if hasattr(transform, "transforms"):
-        for inner in transform.transforms:
-            yield from _flattened(inner)
-    elif transform is not None:
-        yield transform
-
-
 def _completing(buffer: ReplayBuffer) -> list[Any]:
     """The transforms up to the last that adds frames or neighbours. The rest serve training."""
-    chain = [t for t in _flattened(buffer.transform) if not isinstance(t, AugmentClipTransform)]
+    transforms = torchrl_private.transforms_of(buffer)
+    chain = [one for one in transforms if not isinstance(one, AugmentClipTransform)]
     while chain and not isinstance(chain[-1], BufferTransform):
         chain.pop()
     return chain
@@ -74,8 +67,8 @@ class StoredSteps:
             self._storage, self._chain = source.storage, _completing(source)
             numbers, time = self._buffer_numbers()
         elif is_tensor_collection(source) and source.ndim:
-            self._storage, self._shape = source, tuple(source.shape)
-            numbers = np.arange(source.numel()).reshape(self._shape)
+            self._storage = source
+            numbers = np.arange(source.numel()).reshape(source.shape)
             time = source.names.index("time") if "time" in source.names else None
         else:
             raise UsageError(
@@ -102,10 +95,14 @@ class StoredSteps:
         if isinstance(storage, ListStorage):  # Its rows may be trajectories of any lengths.
             self._sizes = np.array([storage[n].numel() for n in range(count)])
             return np.roll(np.arange(self._sizes.sum()), -self._sizes[:cursor].sum()), None
-        several = storage.ndim > 1
-        self._shape = (count // row.numel() if several else count, *row.shape)
-        numbers = np.arange(math.prod(self._shape)).reshape(self._shape)
-        return np.roll(numbers, -cursor, 0), 0 if several else None
+        view = self._view = StorageView(storage)
+        self._row_shape = row.shape[storage.ndim - 1 :]
+        positions = view.later(np.arange(view.count), cursor)
+        steps = self._row_shape.numel()
+        numbers = positions[:, None] * steps + np.arange(steps)
+        if storage.ndim == 1:
+            return numbers.reshape(-1, *self._row_shape), None
+        return numbers.reshape(-1, view.shape[0], *self._row_shape), 1
 
     def _writer_state(self) -> tuple[int, int]:
         """The next row to be written, and how many steps have been."""
@@ -123,9 +120,13 @@ class StoredSteps:
         return len(self._numbers)
 
     def _rows(self, numbers: Ints) -> TensorDictBase:
+        if is_tensor_collection(self._storage):
+            index = np.unravel_index(numbers, self._storage.shape)
+            return self._storage[tuple(map(torch.from_numpy, index))]
         if self._sizes is None:
-            index = tuple(map(torch.from_numpy, np.unravel_index(numbers, self._shape)))
-            return self._storage[index if len(index) > 1 else index[0]]
+            positions, steps = np.divmod(numbers, self._row_shape.numel())
+            within = np.unravel_index(steps, self._row_shape) if self._row_shape else ()
+            return self._view.take(positions, within)
         stops = self._sizes.cumsum()
         rows = stops.searchsorted(numbers, "right")
         held = {row: self._storage[row].reshape(-1) for row in set(rows.tolist())}

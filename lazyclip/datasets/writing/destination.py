@@ -5,17 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import av
 
 from lazyclip._io import paths
+from lazyclip._runtime import files
 from lazyclip.errors import LazyClipError, UsageError, VideoAccessError
-
-if sys.platform != "win32":
-    import fcntl
 
 WORK = ".lazyclip-unfinished"
 
@@ -77,15 +74,8 @@ class Destination:
             ) from error
 
     def _lock(self, descriptor: int) -> None:
-        if sys.platform != "win32":
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(
-                    f"Another process is writing {self.folder}. Wait for it, or end it."
-                ) from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+        if files.lock(descriptor, wait=False) is files.Lock.BUSY:
+            raise UsageError(f"Another process is writing {self.folder}. Wait for it, or end it.")
 
     def publish(self) -> None:
         """Move the dataset into place, `meta` last, since that is what makes it one."""

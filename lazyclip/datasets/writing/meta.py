@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lazyclip._io import files
-from lazyclip._io.journal import drafting
+from lazyclip._runtime.files import drafting
 from lazyclip.datasets.metadata import EXTENSION_PATH, EXTENSION_VERSION
 from lazyclip.datasets.writing import statistics
 from lazyclip.datasets.writing.coding import Options

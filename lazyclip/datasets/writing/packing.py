@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from lazyclip._io import files
-from lazyclip._io.journal import drafting
+from lazyclip._runtime.files import drafting
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
 from lazyclip.datasets.metadata import HAS_FINAL

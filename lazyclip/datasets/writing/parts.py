@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyclip._io.journal import drafting
+from lazyclip._runtime.files import drafting
 from lazyclip.datasets.writing import columns, pixels
 from lazyclip.datasets.writing.coding import ClipEncoder, Options, Packet, encode_depth
 from lazyclip.datasets.writing.columns import DEPTH, TEXT, VIDEO, Feature, Schema

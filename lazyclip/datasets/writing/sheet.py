@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lazyclip._io.journal import drafting
 from lazyclip._reference import sheet
+from lazyclip._runtime.files import drafting
 from lazyclip.datasets.lerobot import load_lerobot
 from lazyclip.datasets.writing.columns import DEPTH, VIDEO
 from lazyclip.datasets.writing.episode import CAMERAS

@@ -18,8 +18,8 @@ from typing import Any
 import av
 import numpy as np
 
-from lazyclip._io.journal import drafting
 from lazyclip._io.progress import progress
+from lazyclip._runtime.files import drafting
 from lazyclip._runtime.threads import default_threads, run_all
 from lazyclip.datasets.writing import columns, meta, parts, sheet
 from lazyclip.datasets.writing.coding import Options
