@@ -1,79 +1,30 @@
-"""Video in place of pixels in TorchRL replay buffers."""
+"""Video in place of pixels in replay buffers.
 
-from typing import TYPE_CHECKING
+Each public name is imported when it is first used. `__init__.pyi` lists them.
+"""
 
-from lazyclip._runtime import start_method as _start_method  # Before anything imports TorchRL.
+from pathlib import Path as _Path
 
-# isort: split
-from lazyclip import sampling
-from lazyclip._codec.decoders import set_video_decoder_cache_size
-from lazyclip._sources.catalog import clear_video_decoder_cache, relocate
-from lazyclip.datasets import LeRobotMetadata, LeRobotReplayBuffer, load_lerobot
-from lazyclip.datasets.importers.convert import convert_to_lerobot
-from lazyclip.datasets.saving.save import save_lerobot
-from lazyclip.datasets.writing.writer import DatasetReport
-from lazyclip.errors import (
-    BackendError,
-    DamagedVideoError,
-    FrameIndexError,
-    InvalidVideoError,
-    LazyClipError,
-    LazyClipWarning,
-    UsageError,
-    VideoAccessError,
-    VideoChangedError,
-    VideoNotFoundError,
-)
-from lazyclip.loading.loader import PooledLoader
-from lazyclip.recording.transform import RecordVideoTransform
-from lazyclip.ref import VideoClipRef
-from lazyclip.sampling.loaders import decode_video_frames, load_video
-from lazyclip.sampling.results import SampledVideo, VideoInfo, VideoMetadata
-from lazyclip.transforms.augment import AugmentClipTransform
-from lazyclip.transforms.decode import DecodeVideoTransform
+from lazyclip import _old_names
+from lazyclip._runtime import imports as _imports
 
-__all__ = [
-    "AugmentClipTransform",
-    "BackendError",
-    "DamagedVideoError",
-    "DatasetReport",
-    "DecodeVideoTransform",
-    "FrameIndexError",
-    "InvalidVideoError",
-    "LazyClipError",
-    "LazyClipWarning",
-    "LeRobotMetadata",
-    "LeRobotReplayBuffer",
-    "PooledLoader",
-    "RecordVideoTransform",
-    "SampledVideo",
-    "UsageError",
-    "VideoAccessError",
-    "VideoChangedError",
-    "VideoClipRef",
-    "VideoInfo",
-    "VideoMetadata",
-    "VideoNotFoundError",
-    "clear_video_decoder_cache",
-    "convert_to_lerobot",
-    "decode_video_frames",
-    "load_lerobot",
-    "load_video",
-    "relocate",
-    "sampling",
-    "save_lerobot",
-    "set_video_decoder_cache_size",
-]
+__version__ = "0.1.0"
 
-# Importing this one imports LeRobot, so it is left out of `__all__` until it is asked for.
-if TYPE_CHECKING:
-    from lazyclip.datasets.drop_in import LeRobotDataset as LeRobotDataset
-else:
+_HOMES = _imports.homes_in_stub(_Path(__file__).with_suffix(".pyi"))
+# `import *` should not need LeRobot.
+__all__ = sorted(_HOMES.keys() - {"LeRobotDataset", "distributed"})
 
-    def __getattr__(name: str) -> type:
-        if name != "LeRobotDataset":
-            raise AttributeError(f"module 'lazyclip' has no attribute {name!r}")
-        from lazyclip.datasets.drop_in import LeRobotDataset
 
-        _start_method.restore()
-        return LeRobotDataset
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lazyclip' has no attribute {name!r}")
+    globals()[name] = _imports.public(name, _HOMES[name])
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_old_names.install()
+_imports.register_references_with_tensordict()

@@ -6,6 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from lazyclip._runtime.imports import require
+
+require("tensordict")
+
 import numpy as np
 import torch
 from tensordict import TensorClass, TensorDict, is_tensor_collection
@@ -17,7 +21,7 @@ from lazyclip._reference import display as _display
 from lazyclip._reference import rows as _rows
 from lazyclip._reference.mend import mend_torn, resealed
 from lazyclip._reference.record import Defaults, wants_auto_decode
-from lazyclip._reference.rows import Rows
+from lazyclip._reference.rows import References
 from lazyclip._sources import catalog
 from lazyclip.errors import UsageError
 
@@ -179,7 +183,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
             raise UsageError(f"episode needs the shape {tuple(self.shape)}, got {ids.shape}.")
         marked = self._whole_copy()
         if ids.size:
-            rows = Rows.of(self)
+            rows = References.of(self)
             rows = rows.settled() if rows.frames.min() < 0 else rows
             bounds = _build.episode_bounds(rows, ids.reshape(-1))
             marked.episode = torch.from_numpy(bounds).view(*self.shape, 2).to(self.record.device)
@@ -191,7 +195,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
 
         Offsets count frames of the video. Past its episode, a window repeats the edge frame.
         """
-        windows, _ = Rows.of(self).window(_rows.window_offsets(offsets))
+        windows, _ = References.of(self).window(_rows.window_offsets(offsets))
         repeated = self._whole_copy().unsqueeze(-1).expand(*windows.shape).clone()
         frames = torch.from_numpy(windows.frames).view(windows.shape)
         repeated.frame_index = frames.to(self.record.device)
@@ -212,7 +216,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         The device is `device`, else `out_device`, else that of the reference itself.
         The other options are those of `DecodeVideoTransform`.
         """
-        rows = Rows.of(self)
+        rows = References.of(self)
         reader = Reader(size=size, backend=backend, num_threads=num_threads)
         (frames,) = reader.read([rows.request(dtype)], output_device(device, rows, self))
         return rows.shaped(frames)
@@ -226,7 +230,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
     @torch.compiler.disable
     def timestamps(self) -> torch.Tensor:
         """When each frame is shown: float64 seconds since the first frame of its file."""
-        rows = Rows.of(self)
+        rows = References.of(self)
         seconds = np.empty(len(rows.frames))
         for source, mine in rows.by_source(np.arange(len(seconds))):
             seconds[mine] = source.seconds(source.resolve(rows.frames[mine]))
@@ -347,7 +351,7 @@ def from_fields(
     return cls.from_tensordict(TensorDict(fields, fields["frame_index"].shape, device))
 
 
-def output_device(asked: Any, rows: Rows, ref: Any) -> torch.device:
+def output_device(asked: Any, rows: References, ref: Any) -> torch.device:
     choices = (asked, rows.defaults.device, ref.device, "cpu")
     return torch.device(next(choice for choice in choices if choice is not None))
 

@@ -2,15 +2,25 @@ import os
 
 import pytest
 import torch
-from numbered import needs_torchcodec, write_video
-from tensordict import TensorDict
 
 import lazyclip
 from lazyclip._runtime.process import warned
 from lazyclip.cli import main
+from tests.numbered import needs_torchcodec, write_video
 
 os.environ.setdefault("SVT_LOG", "0")
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        items[:] = [item for item in items if item not in slow]
+        config.hook.pytest_deselected(items=slow)
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +60,8 @@ def episodes(tmp_path_factory):
 @pytest.fixture
 def steps(episodes):
     """A step for each frame of `episodes`, with the number that the frame shows."""
+    from tensordict import TensorDict
+
     episode = torch.arange(3).repeat_interleave(40)
     return TensorDict(
         frame=lazyclip.VideoClipRef.from_files(episodes),

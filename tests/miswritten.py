@@ -3,7 +3,8 @@
 import struct
 
 import av
-from numbered import X264
+
+from tests.numbered import X264
 
 X265 = "log-level=none:pools=none:frame-threads=1:keyint=12:min-keyint=12:scenecut=0:b-adapt=0"
 # Each has a keyframe every 12 frames.

@@ -114,7 +114,7 @@ def play(path):
 
 def run_python(code, *args, timeout=400, python=sys.executable, **env):
     """Run code in a fresh process that can import this module, and return what it printed."""
-    path = os.pathsep.join([str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(TESTS.parent), os.environ.get("PYTHONPATH", "")])
     done = subprocess.run(
         [python, "-c", code, *map(str, args)],
         env=os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in env.items()},

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from numbered import AWKWARD, EXPECTED, TESTS, run_python
-from recording.rollouts import buffer, rollout
 
 import lazyclip
 from lazyclip import VideoClipRef
+from tests._torchrl.recorder.rollouts import buffer, rollout
+from tests.numbered import AWKWARD, EXPECTED, TESTS, run_python
 
 OTHERS = [python for python in os.getenv("LAZYCLIP_TEST_PYTHONS", "").split(os.pathsep) if python]
 FILES = [AWKWARD / name for name, facts in EXPECTED.items() if facts != "error"]

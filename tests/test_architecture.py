@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -20,14 +22,23 @@ LAYERS = [
     {"_sources"},
     {"_decode"},
     {"_reference"},
+    {"_observations"},
     {"_pruning"},
+    {"_record"},
+    {"_lerobot"},
+    {"_writing"},
+    {"_importers"},
+    {"sampling"},
     {"ref"},
-    {"transforms"},
-    {"datasets", "recording", "sampling"},
-    {"distributed", "cli"},
-    {"loading"},
+    {"distributed"},
+    {"_torchrl"},
+    {"cli"},
+    {"_old_names"},
     {"__init__", "__main__"},
 ]
+# The parts that may import tensordict or TorchRL at the top of a file, and inside functions.
+ADAPTER = {"ref", "_torchrl"}
+ON_DEMAND = {"cli", "distributed"}
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
 
@@ -44,9 +55,9 @@ def part_of(module):
 TREES = {name_of(path): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 
 
-def imports(module):
-    """The modules that it imports, inside functions too."""
-    for node in ast.walk(TREES[module]):
+def imports(module, walk=ast.walk):
+    """The modules that it imports, by default inside functions too."""
+    for node in walk(TREES[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -64,11 +75,38 @@ def test_every_part_has_a_layer():
 def test_imports_point_to_lower_layers(part):
     for module in [module for module in TREES if part_of(module) == part]:
         for name in imports(module):
-            if name in TREES:
+            if name in TREES and name != "lazyclip":  # The package itself imports on demand.
                 other = part_of(name)
                 assert other == part or LEVEL[other] < LEVEL[part], f"{module} imports {name}"
-            elif LEVEL["_io"] <= LEVEL[part] <= LEVEL["_decode"]:
-                assert not name.startswith(("torchrl", "tensordict")), f"{module} imports {name}"
+
+
+@pytest.mark.parametrize("part", sorted(LEVEL.keys() - ADAPTER))
+def test_only_the_adapter_imports_tensordict_or_torchrl(part):
+    walk = ast.iter_child_nodes if part in ON_DEMAND else ast.walk
+    banned = "torchrl", "tensordict", "lazyclip.ref", "lazyclip._torchrl"
+    for module in [module for module in TREES if part_of(module) == part]:
+        for name in imports(module, walk):
+            assert not name.startswith(banned), f"{module} imports {name}"
+
+
+def test_only_its_backend_imports_torchcodec():
+    users = set()
+    for path in PACKAGE.rglob("*.py"):
+        if re.search(r'(?m)(^ *import |^ *from |import_module\(")torchcodec', path.read_text()):
+            users.add(name_of(path))
+    assert users == {"lazyclip._codec.torchcodec"}
+
+
+def test_no_two_classes_share_a_name():
+    nodes = [node for tree in TREES.values() for node in ast.walk(tree)]
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
+
+
+def test_examples_import_only_what_is_documented():
+    for path in (PACKAGE.parent / "examples").glob("*.py"):
+        named = set(re.findall(r"(?:from|import) (lazyclip[\w.]*)", path.read_text()))
+        assert not any("._" in name or name == "lazyclip.ref" for name in named), path
 
 
 def test_no_modules_import_each_other_in_a_cycle():

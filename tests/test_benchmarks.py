@@ -5,13 +5,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from numbered import needs_torchcodec
 
-BENCHMARKS = Path(__file__).parents[1] / "examples" / "benchmarks"
+from tests.numbered import needs_torchcodec
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 NEED_LEROBOT = {"lerobot_speed", "pooled_streaming"}
 
 
 @needs_torchcodec
+@pytest.mark.slow
 def test_every_benchmark_imports():
     pytest.importorskip("matplotlib")
     names = sorted({path.stem for path in BENCHMARKS.glob("*.py")} - NEED_LEROBOT)

@@ -7,10 +7,10 @@ import sys
 import types
 
 import pytest
-from numbered import TESTS
 
 import lazyclip
 from lazyclip.cli import main
+from tests.numbered import TESTS
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

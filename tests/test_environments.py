@@ -2,13 +2,13 @@ from functools import partial
 
 import pytest
 import torch
-from environments import Playback
-from numbered import numbers
 from torchrl.collectors import MultiSyncCollector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import Compose, SerialEnv, ToTensorImage, TransformedEnv, check_env_specs
 
 from lazyclip import DecodeVideoTransform
+from tests.environments import Playback
+from tests.numbered import numbers
 
 
 @pytest.mark.parametrize("out_key", ["frame", "pixels", ("camera", "top")])

@@ -7,12 +7,12 @@ import zlib
 
 import pytest
 import torch
-from numbered import AWKWARD, TESTS, awkward_numbers
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 import lazyclip
 from lazyclip.cli import main
+from tests.numbered import AWKWARD, TESTS, awkward_numbers
 
 V1 = TESTS / "data" / "references-v1"
 

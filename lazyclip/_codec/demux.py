@@ -9,12 +9,12 @@ import av
 from av.container import InputContainer
 
 from lazyclip._codec import compat
-from lazyclip._io.source import LocalFile, Source
+from lazyclip._io.source import ByteSource, LocalFile
 
 
 @contextmanager
 def open_container(
-    source: Source, container: str | None = None, **options: str
+    source: ByteSource, container: str | None = None, **options: str
 ) -> Iterator[InputContainer]:
     # Playlists and concat scripts name other files and URLs, which no index could vouch for.
     options["protocol_whitelist"] = "file" if isinstance(source, LocalFile) else "none"

@@ -10,7 +10,7 @@ import av
 import numpy as np
 
 from lazyclip._codec.demux import open_container
-from lazyclip._decode.plan import MAX_READ_BYTES, SKIPPED, WANTED, Plan, Table
+from lazyclip._decode.plan import MAX_READ_BYTES, SKIPPED, WANTED, DecodePlan, Table
 from lazyclip._index.index import Ints
 from lazyclip._index.inspection import Inspection
 from lazyclip._index.mp4 import NeedsFullScan
@@ -36,7 +36,7 @@ class PacketChanged(Exception):
 class Fetch:
     """The bytes of one read. The first thread to ask loads them."""
 
-    def __init__(self, videos: list[Video], plan: Plan, read: int) -> None:
+    def __init__(self, videos: list[Video], plan: DecodePlan, read: int) -> None:
         self.number, _, self.length, first_run, stop_run = plan.reads[read].tolist()
         self.video = videos[self.number]
         self.runs = range(first_run, stop_run)

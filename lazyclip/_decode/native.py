@@ -24,7 +24,7 @@ import numpy as np
 from lazyclip._codec import delta, geometry, pyav
 from lazyclip._codec.base import Codec, CodecError, Picture, UnknownColours
 from lazyclip._codec.colour import noise_frame
-from lazyclip._decode.plan import Plan, Table, table
+from lazyclip._decode.plan import DecodePlan, Table, table
 from lazyclip._index.index import KEY
 from lazyclip._runtime.process import per_process
 from lazyclip._sources.frame_source import Video
@@ -157,7 +157,7 @@ class NativeDecoder:
 
     def decode(
         self,
-        plan: Plan,
+        plan: DecodePlan,
         reads: Table,
         taken: np.ndarray,
         done: np.ndarray,
@@ -184,7 +184,7 @@ class NativeDecoder:
 
 def _agrees(decoder: NativeDecoder, packet: bytes, expected: np.ndarray) -> bool:
     """Whether the native loop decodes a keyframe to `expected`."""
-    plan = Plan(
+    plan = DecodePlan(
         table(video=[0], offset=0, length=len(packet), first_run=0, stop_run=1),
         table(first_packet=[0], stop_packet=1, first_output=0, stop_output=1),
         table(number=[0], offset=0, size=len(packet), crc=zlib.crc32(packet), rank=7, flags=KEY),

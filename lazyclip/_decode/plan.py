@@ -43,7 +43,7 @@ class Wanted(NamedTuple):
         return Wanted(*(column[mask] for column in self))
 
 
-class Plan(NamedTuple):
+class DecodePlan(NamedTuple):
     reads: Table  # video, offset, length, first_run, stop_run
     runs: Table  # first_packet, stop_packet, first_output, stop_output
     packets: Table  # number, offset, size, crc (-1 if unknown), rank, flags: only those to feed
@@ -90,7 +90,7 @@ def _spans(continues: NDArray[np.bool_]) -> tuple[Ints, Ints]:
     return edges[:-1], edges[1:]
 
 
-def plan(indexes: Sequence[Index], wanted: Wanted, gap_bytes: Sequence[int]) -> Plan:
+def plan(indexes: Sequence[Index], wanted: Wanted, gap_bytes: Sequence[int]) -> DecodePlan:
     """Plan at least one wanted frame.
 
     Consecutive frames always share a read, and so do runs with under their video's `gap_bytes`
@@ -159,4 +159,4 @@ def plan(indexes: Sequence[Index], wanted: Wanted, gap_bytes: Sequence[int]) -> 
         stop_run=stop_run,
     )
     outputs = table(rank=rank[places], batch=wanted.batch, row=wanted.row)
-    return Plan(reads, runs, packets[fed], outputs)
+    return DecodePlan(reads, runs, packets[fed], outputs)

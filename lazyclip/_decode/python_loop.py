@@ -10,7 +10,7 @@ from lazyclip._codec import decoders
 from lazyclip._codec.base import CodecError, Decoder, Packet, Preamble
 from lazyclip._codec.pyav import PyAVDecoder
 from lazyclip._decode.fetch import Fetch
-from lazyclip._decode.plan import SKIPPED, WANTED, Plan, Table
+from lazyclip._decode.plan import SKIPPED, WANTED, DecodePlan, Table
 from lazyclip._index.index import DAMAGED, KEY, SILENT, preamble_at
 
 # FFmpeg's flag for a packet whose frame is not needed. NVDEC then does not map or copy it.
@@ -32,7 +32,7 @@ def _packets(fetch: Fetch, rows: Table, discard: bool) -> Iterator[Packet]:
 
 
 def decode_run(
-    plan: Plan, run: int, fetch: Fetch, decoder: Decoder, interleaved: bool, on_gpu: bool
+    plan: DecodePlan, run: int, fetch: Fetch, decoder: Decoder, interleaved: bool, on_gpu: bool
 ) -> Iterator[tuple[slice, Any]]:
     """Yield the planes of each wanted frame, after the outputs that want it. Or else raise."""
     first_packet, stop_packet, at, stop = plan.runs[run].tolist()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lazyclip._decode.fetch import Fetch
-from lazyclip._decode.plan import MAX_READ_BYTES, Plan, Table
+from lazyclip._decode.plan import MAX_READ_BYTES, DecodePlan, Table
 from lazyclip._runtime.threads import submit_remote
 from lazyclip._sources.frame_source import Video
 
@@ -41,7 +41,12 @@ class Schedule:
     """Threads iterate over it. Unless it is `in_order`, it makes all its requests at once."""
 
     def __init__(
-        self, plan: Plan, videos: list[Video], native: Sequence[bool], threads: int, in_order: bool
+        self,
+        plan: DecodePlan,
+        videos: list[Video],
+        native: Sequence[bool],
+        threads: int,
+        in_order: bool,
     ) -> None:
         self._ready: SimpleQueue[SharedReads | FetchedRun | None] = SimpleQueue()
         self._lock = threading.Lock()

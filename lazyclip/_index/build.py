@@ -19,7 +19,7 @@ def build(
     stream: VideoStream,
     codec: Codec,
     table: PacketTable,
-    found: order.Order,
+    found: order.FrameOrder,
     replay: Callable[[], Iterable[Numbered]],
     *,
     lost_after: Sequence[int] = (),

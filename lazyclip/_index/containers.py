@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lazyclip._index import mp4
-from lazyclip._io.source import Source
+from lazyclip._io.source import ByteSource
 from lazyclip.errors import InvalidVideoError
 
 _SEGMENT, _CLUSTER, _BLOCK_GROUP = 0x18538067, 0x1F43B675, 0xA0
@@ -13,7 +13,7 @@ _TS_PACKET = 188
 _MAX_STEPS = 100_000
 
 
-def refuse_non_video(source: Source) -> None:
+def refuse_non_video(source: ByteSource) -> None:
     """Name the usual things that sit where a video should be."""
     head = source.read(0, 64) if source.stamp().size else b""
     if not head:
@@ -27,7 +27,7 @@ def refuse_non_video(source: Source) -> None:
     raise InvalidVideoError(f"{source.name} {cause}.")
 
 
-def unreadable(source: Source, detail: str) -> InvalidVideoError:
+def unreadable(source: ByteSource, detail: str) -> InvalidVideoError:
     if source.read(4, 4) == b"ftyp" and mp4.movie_span(source) is None:
         return InvalidVideoError(
             f"{source.name} is an MP4 without its index (the moov box): the recording or the "
@@ -39,7 +39,7 @@ def unreadable(source: Source, detail: str) -> InvalidVideoError:
     )
 
 
-def flv_descriptions(source: Source) -> int:
+def flv_descriptions(source: ByteSource) -> int:
     """How many different sets of codec parameters the video of an FLV file has."""
     found = set()
     with source.open() as file:
@@ -53,7 +53,7 @@ def flv_descriptions(source: Source) -> int:
     return len(found)
 
 
-def _ebml_element(source: Source, position: int) -> tuple[int, int, int | None] | None:
+def _ebml_element(source: ByteSource, position: int) -> tuple[int, int, int | None] | None:
     """An element's id, the start of its content and its length, unless its header is bad."""
     data = source.read(position, 12)
     id_bytes = 9 - data[0].bit_length() if data else 9
@@ -68,7 +68,7 @@ def _ebml_element(source: Source, position: int) -> tuple[int, int, int | None] 
     return int.from_bytes(data[:id_bytes]), start, None if length == mask else length
 
 
-def matroska_is_cut(source: Source, size: int) -> bool:
+def matroska_is_cut(source: ByteSource, size: int) -> bool:
     position = 0
     for _ in range(_MAX_STEPS):
         if position >= size:
@@ -88,7 +88,7 @@ def matroska_is_cut(source: Source, size: int) -> bool:
     return False
 
 
-def matroska_leads_to(source: Source, position: int, payload: int) -> bool:
+def matroska_leads_to(source: ByteSource, position: int, payload: int) -> bool:
     """Whether well-formed elements run from `position` to the block that holds `payload`."""
     for _ in range(_MAX_STEPS):
         element = _ebml_element(source, position) if position < payload else None
@@ -104,13 +104,13 @@ def matroska_leads_to(source: Source, position: int, payload: int) -> bool:
     return False
 
 
-def transport_stream_is_whole(source: Source, start: int, stop: int) -> bool:
+def transport_stream_is_whole(source: ByteSource, start: int, stop: int) -> bool:
     """Whether each TS packet between two frames' positions starts with its sync byte."""
     data = source.read(start, min(max(0, stop - start), 16 << 20))
     return any(set(data[at::stride]) <= {0x47} for at, stride in ((0, 188), (0, 192), (4, 192)))
 
 
-def transport_stream_ending(source: Source, size: int, pid: int) -> tuple[bool, bool]:
+def transport_stream_ending(source: ByteSource, size: int, pid: int) -> tuple[bool, bool]:
     """Whether the file stops inside a TS packet, and whether that cuts the last frame."""
     tail = source.read(max(0, size - 256 * _TS_PACKET), min(size, 256 * _TS_PACKET))
     for stride in (_TS_PACKET, _TS_PACKET + 4):  # Blu-ray puts a timestamp before each.

@@ -25,7 +25,7 @@ from lazyclip._index.index import (
     needed_packets,
     preamble_at,
 )
-from lazyclip._index.order import Order, ranks_of, reorder_depth, spread_damage, with_leading
+from lazyclip._index.order import FrameOrder, ranks_of, reorder_depth, spread_damage, with_leading
 from lazyclip._index.packets import NO_TIME, Numbered, PacketTable
 
 # A rolling refresh may need more than its own group to clear the picture.
@@ -80,7 +80,7 @@ def ends_midway(codec: Codec, packets: list[Numbered]) -> bool:
 
 def by_decoding(
     codec: Codec, table: PacketTable, replay: Callable[[], Iterator[Numbered]], complete: bool
-) -> Order:
+) -> FrameOrder:
     """Unless the table is `complete`, `losses` counts the missing frames, by their times."""
     flags = table.flags & ~(SILENT | DISPOSABLE)
     flags[0] |= KEY
@@ -134,7 +134,7 @@ def by_decoding(
         exact_from = _try_start(codec, table, flags, ranks, checksums, window) if start else None
         if exact_from is not None:
             starts[start] = exact_from
-    return Order(ranks, flags, np.array(list(starts)), np.array(list(starts.values())))
+    return FrameOrder(ranks, flags, np.array(list(starts)), np.array(list(starts.values())))
 
 
 def _windows(packets: Iterable[Numbered]) -> Iterator[list[Numbered]]:

@@ -12,7 +12,7 @@ from lazyclip._index import containers
 from lazyclip._index.index import Index
 from lazyclip._index.scan import scan
 from lazyclip._io.progress import progress
-from lazyclip._io.source import LocalFile, Source, is_shortage
+from lazyclip._io.source import ByteSource, LocalFile, is_shortage
 from lazyclip._runtime.process import per_process
 from lazyclip._runtime.threads import Pool
 from lazyclip.errors import LazyClipError, VideoAccessError
@@ -33,7 +33,7 @@ def in_parallel(read: Callable[[T], R], items: Sequence[T]) -> list[R]:
     return _pool().map(read, items, _PIECES_AT_ONCE * _COPIES_AT_ONCE)
 
 
-def scan_copy(source: Source, stream: int | None) -> Index:
+def scan_copy(source: ByteSource, stream: int | None) -> Index:
     size = source.stamp().size
     containers.refuse_non_video(source)
     # FFmpeg tells some formats by their extension.
@@ -54,7 +54,7 @@ def scan_copy(source: Source, stream: int | None) -> Index:
             ) from error
 
 
-def _copy(source: Source, size: int, path: str) -> None:
+def _copy(source: ByteSource, size: int, path: str) -> None:
     starts = range(0, size, PIECE_BYTES)
     with (
         open(path, "wb") as file,

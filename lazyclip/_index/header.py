@@ -22,7 +22,7 @@ from lazyclip._index.index import KEY, LEADING, Index, Ints
 from lazyclip._index.mp4 import NeedsFullScan
 from lazyclip._index.packets import Numbered
 from lazyclip._io.remote import RemoteFile
-from lazyclip._io.source import Source, Stamp
+from lazyclip._io.source import ByteSource, Stamp
 from lazyclip._runtime.process import no_fork
 from lazyclip.errors import InvalidVideoError
 
@@ -34,10 +34,10 @@ _NO_PICTURE_BYTES, _HEADERS_BYTES = 8, 64
 _SMALLEST_INSPECTED = 4
 
 
-class _Frugal(Source):
+class _Frugal(ByteSource):
     """Gives FFmpeg short reads, so that filling its buffer causes no request."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self.name, self._source = source.name, source
         self.error: Exception | None = None
 
@@ -59,7 +59,7 @@ class _Frugal(Source):
         return file
 
 
-def index_from_tables(source: Source, wanted: int | None) -> Index | None:
+def index_from_tables(source: ByteSource, wanted: int | None) -> Index | None:
     """None if the video needs a full scan, which also says what is wrong with a bad file."""
     if mp4.movie_span(source) is None:
         return None
@@ -86,7 +86,7 @@ def _is_even(times: Ints) -> bool:
     return not len(steps) or bool(steps.min() > np.median(steps) / 2)
 
 
-def _index(source: Source, stream: VideoStream, codec: Codec) -> Index:
+def _index(source: ByteSource, stream: VideoStream, codec: Codec) -> Index:
     table, may_reorder = streams.track_of(source, stream).packets, codec.name in REORDERING
     if (
         table is None
@@ -121,7 +121,7 @@ def _index(source: Source, stream: VideoStream, codec: Codec) -> Index:
     return index
 
 
-def _in_doubt(source: Source, index: Index) -> list[tuple[int, int]]:
+def _in_doubt(source: ByteSource, index: Index) -> list[tuple[int, int]]:
     """Spans of packets that may show fewer pictures than they list, and so shift later frames."""
     if index.codec.name not in REORDERING:
         return []
@@ -138,7 +138,7 @@ def _in_doubt(source: Source, index: Index) -> list[tuple[int, int]]:
     return spans
 
 
-def _inspect(source: Source, index: Index, start: int, stop: int) -> None:
+def _inspect(source: ByteSource, index: Index, start: int, stop: int) -> None:
     begins = index.offsets[start:stop]
     ends, base = begins + index.sizes[start:stop], int(begins.min())
     data = memoryview(source.read(base, int(ends.max()) - base))

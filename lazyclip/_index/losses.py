@@ -18,13 +18,13 @@ from lazyclip._codec.shortage import raise_if_short
 from lazyclip._index import containers
 from lazyclip._index.index import DAMAGED, KEY, Ints
 from lazyclip._index.packets import NO_TIME, PacketTable, demux
-from lazyclip._io.source import Source
+from lazyclip._io.source import ByteSource
 
 # How many packets from a jump in time the bytes that caused it may lie, given B-frames.
 _REACH = 8
 
 
-def find(source: Source, stream: VideoStream, table: PacketTable) -> list[int]:
+def find(source: ByteSource, stream: VideoStream, table: PacketTable) -> list[int]:
     """The packets after which something is lost."""
     container, offsets = stream.container.format.name, table.offsets.tolist()
     if container == "avi":
@@ -61,7 +61,7 @@ def _near_jumps(table: PacketTable) -> list[int]:
     return near[(near >= 0) & (near < len(table) - 1)].tolist()
 
 
-def _missing_from_avi(source: Source, stream: VideoStream, table: PacketTable) -> list[int]:
+def _missing_from_avi(source: ByteSource, stream: VideoStream, table: PacketTable) -> list[int]:
     """Compare with the AVI's own list of chunks, and take the true times from it."""
     listed: dict[Any, Any] = {}
     # With this flag the demuxer follows that list, whatever the bytes there are.

@@ -11,7 +11,7 @@ import numpy as np
 
 from lazyclip._index.index import KEY, Ints
 from lazyclip._index.packets import HIDDEN, PacketTable
-from lazyclip._io.source import END_BYTES, Source
+from lazyclip._io.source import END_BYTES, ByteSource
 from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip.errors import LazyClipError
 
@@ -39,7 +39,7 @@ def _header(data: bytes | memoryview, room: int) -> tuple[bytes, int, int]:
     return kind, start, stop if stop >= start else room
 
 
-def boxes(source: Source) -> Iterator[tuple[bytes, int, int]]:
+def boxes(source: ByteSource) -> Iterator[tuple[bytes, int, int]]:
     """The same for each top-level box. The last may stop past the end of the file."""
     size, position = source.stamp().size, 0
     while size - position >= 8 and (position or source.read(4, 4) in _FIRST_BOXES):
@@ -52,7 +52,7 @@ def boxes(source: Source) -> Iterator[tuple[bytes, int, int]]:
         position += stop
 
 
-def movie_span(source: Source) -> tuple[int, int] | None:
+def movie_span(source: ByteSource) -> tuple[int, int] | None:
     """Where the content of the moov box is, if the file has all of it."""
     for kind, start, stop in islice(boxes(source), _MOST_PLAIN_BOXES):
         if kind == b"moov" and stop <= min(source.stamp().size, start + _LARGEST_MOVIE_BYTES):
@@ -94,7 +94,9 @@ def _spread(values: Ints, counts: Ints, total: int) -> Ints:
     return np.repeat(values, counts)
 
 
-def track(source: Source, track_id: int | None = None, *, times_only: bool = False) -> TrackFacts:
+def track(
+    source: ByteSource, track_id: int | None = None, *, times_only: bool = False
+) -> TrackFacts:
     """The video track with this id, or the only one. All is empty if there is no such track.
 
     `times_only` leaves out the packets' offsets and sizes, which are most of the work.

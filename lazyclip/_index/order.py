@@ -13,7 +13,7 @@ from lazyclip._index.packets import HIDDEN, NO_TIME, PacketTable
 _DEEPEST_REORDER = 16
 
 
-class Order(NamedTuple):
+class FrameOrder(NamedTuple):
     ranks: Ints  # Per packet.
     flags: Ints
     entry_packets: Ints
@@ -36,7 +36,7 @@ def with_leading(flags: Ints, ranks: Ints) -> Ints:
     return flags | LEADING * ((ranks >= 0) & (ranks < ranks[own_key]) & (own_key > 0))
 
 
-def from_timestamps(table: PacketTable, may_reorder: bool) -> Order | None:
+def from_timestamps(table: PacketTable, may_reorder: bool) -> FrameOrder | None:
     """The order that the container states, or None if there is reason to doubt it."""
     flags = table.flags
     if (flags & IRREGULAR).any():
@@ -67,10 +67,10 @@ def from_timestamps(table: PacketTable, may_reorder: bool) -> Order | None:
     unsure = np.flatnonzero(flags[keyframes] & RECOVERY)
     unsure = unsure[unsure > 0]
     entry_ranks[unsure] = np.append(entry_ranks[1:], len(ranks))[unsure]
-    return Order(ranks, flags, keyframes, entry_ranks)
+    return FrameOrder(ranks, flags, keyframes, entry_ranks)
 
 
-def entries(order: Order, shown_ranks: Ints) -> tuple[Ints, Ints]:
+def entries(order: FrameOrder, shown_ranks: Ints) -> tuple[Ints, Ints]:
     """Each useful entry's packet and first frame, both ascending."""
     frames = shown_ranks.searchsorted(order.entry_ranks)
     frames[0] = 0

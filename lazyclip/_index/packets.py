@@ -20,7 +20,7 @@ from lazyclip._codec.demux import open_container
 from lazyclip._codec.shortage import raise_if_short
 from lazyclip._index.bitstream import H264, IRREGULAR, Inspector
 from lazyclip._index.index import DAMAGED, KEY, Ints
-from lazyclip._io.source import Source, is_shortage
+from lazyclip._io.source import ByteSource, is_shortage
 from lazyclip._runtime.settings import MAX_FRAMES
 
 HIDDEN = 1 << 11  # Decoded but not shown, by an edit list.
@@ -64,7 +64,7 @@ def demux(container: Any, stream: int) -> Iterator[av.Packet]:
         yield from (packet for packet in container.demux(container.streams[stream]) if packet.size)
 
 
-def _demuxed(source: Source, stream: VideoStream) -> _Claims:
+def _demuxed(source: ByteSource, stream: VideoStream) -> _Claims:
     context = stream.codec_context
     names = ("palette",) * (context.pix_fmt == "pal8")
     names += ("new_extradata",) * (context.codec.canonical_name in _WITH_NEW_EXTRADATA)
@@ -83,7 +83,7 @@ def _demuxed(source: Source, stream: VideoStream) -> _Claims:
         yield bytes(packet), packet.pos, flags, packet.pts, packet.dts, side
 
 
-def _listed(source: Source, table: PacketTable) -> _Claims:
+def _listed(source: ByteSource, table: PacketTable) -> _Claims:
     columns = (column.data for column in (table.offsets, table.flags, table.pts, table.dts))
     return zip(_payloads(source, 0, table, 0), *columns, repeat({}))
 
@@ -102,7 +102,7 @@ def _locate(file: BinaryIO, position: int | None, data: bytes) -> int:
 
 
 def read_table(
-    source: Source, stream: VideoStream, inspector: Inspector | None, listed: PacketTable | None
+    source: ByteSource, stream: VideoStream, inspector: Inspector | None, listed: PacketTable | None
 ) -> PacketTable:
     """Read the `listed` packets, or else those that the demuxer finds."""
     rows = array("q")
@@ -157,7 +157,7 @@ def read_table(
     return table
 
 
-def _rule_out_shortage(source: Source, stream: int, count: int) -> None:
+def _rule_out_shortage(source: ByteSource, stream: int, count: int) -> None:
     """A demuxer also reports no memory for a damaged size, past the 2 GiB that it ever asks for."""
     np.empty(1 << 31, np.uint8)
     with suppress(av.FFmpegError), open_container(source) as container:
@@ -174,7 +174,9 @@ class Numbered(NamedTuple):
     preamble: Preamble | None
 
 
-def replay(source: Source, stream: int, table: PacketTable, first: int = 0) -> Iterator[Numbered]:
+def replay(
+    source: ByteSource, stream: int, table: PacketTable, first: int = 0
+) -> Iterator[Numbered]:
     """The table's packets from `first` on."""
     payloads = _payloads(source, stream, table, first)
     for number, data in zip(range(first, len(table)), payloads, strict=False):
@@ -184,7 +186,7 @@ def replay(source: Source, stream: int, table: PacketTable, first: int = 0) -> I
         yield Numbered(padded, number, key, preamble and preamble._replace(headers=b""))
 
 
-def _payloads(source: Source, stream: int, table: PacketTable, first: int) -> Iterator[bytes]:
+def _payloads(source: ByteSource, stream: int, table: PacketTable, first: int) -> Iterator[bytes]:
     if table.contiguous:
         with source.open() as file:
             for offset, size in zip(

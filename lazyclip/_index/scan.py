@@ -17,13 +17,13 @@ from lazyclip._index.bitstream import REORDERING, inspector_for
 from lazyclip._index.build import build
 from lazyclip._index.index import DAMAGED, KEY, Index, preamble_at
 from lazyclip._index.packets import PacketTable, read_table, replay
-from lazyclip._io.source import Source, naming_shortages
+from lazyclip._io.source import ByteSource, naming_shortages
 from lazyclip._runtime.process import no_fork
 from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip.errors import BackendError, InvalidVideoError
 
 
-def scan(source: Source, stream: int | None = None) -> Index:
+def scan(source: ByteSource, stream: int | None = None) -> Index:
     """Read the whole stream once. Most are not decoded, beyond a first frame."""
     containers.refuse_non_video(source)
     with naming_shortages(source.name):
@@ -44,7 +44,7 @@ def scan(source: Source, stream: int | None = None) -> Index:
             ) from error
 
 
-def _scan(source: Source, stream: VideoStream, codec: Codec) -> Index:
+def _scan(source: ByteSource, stream: VideoStream, codec: Codec) -> Index:
     MAX_FRAMES.check(stream.frames, source.name)
     track = streams.track_of(source, stream)
     if not compat.HAS_SIDE_DATA and (
@@ -68,7 +68,7 @@ def _scan(source: Source, stream: VideoStream, codec: Codec) -> Index:
     return build(stream, codec, table, found, packets, lost_after=lost_after, reusable=regular)
 
 
-def _trim(source: Source, stream: VideoStream, codec: Codec, table: PacketTable) -> None:
+def _trim(source: ByteSource, stream: VideoStream, codec: Codec, table: PacketTable) -> None:
     """Note whether the file is cut off, and drop a last packet that its end cuts."""
     name, size = stream.container.format.name, source.stamp().size
     midway = bool(table.flags[-1] & DAMAGED) and table.offsets[-1] + table.sizes[-1] >= size

@@ -17,7 +17,7 @@ from lazyclip._codec.base import Codec, Packet, Picture
 from lazyclip._codec.pyav import to_av_packet
 from lazyclip._codec.shortage import raise_if_short
 from lazyclip._index import mp4
-from lazyclip._io.source import Source
+from lazyclip._io.source import ByteSource
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip.errors import InvalidVideoError
 
@@ -28,7 +28,7 @@ _REPARSED = ("mpeg1video", "mpeg2video", "vc1")
 
 
 def choose(
-    source: Source, container: InputContainer, wanted: int | None
+    source: ByteSource, container: InputContainer, wanted: int | None
 ) -> tuple[VideoStream, Codec]:
     """Stream `wanted`, counted over all streams, or else the one FFmpeg thinks best."""
     videos = {
@@ -80,7 +80,7 @@ def _codec_of(stream: VideoStream) -> Codec:
     )
 
 
-def track_of(source: Source, stream: VideoStream) -> mp4.TrackFacts:
+def track_of(source: ByteSource, stream: VideoStream) -> mp4.TrackFacts:
     """The stream as an MP4 track. It lists packets if they are all that a decoder needs."""
     track, context = mp4.track(source, stream.id), stream.codec_context
     # A still image in the same file can have the track's id.

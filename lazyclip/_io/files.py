@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from lazyclip._io.locate import open_source
 from lazyclip._io.replies import raise_if_short
-from lazyclip._io.source import Source
+from lazyclip._io.source import ByteSource
 from lazyclip.errors import BackendError, InvalidVideoError, LazyClipError, VideoNotFoundError
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ def expecting(path: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_parquet(source: Source, metadata: Any = None) -> Iterator[Any]:
+def open_parquet(source: ByteSource, metadata: Any = None) -> Iterator[Any]:
     """Yield a `pyarrow.parquet.ParquetFile`. Passing its `metadata` saves parsing that again."""
     pa = arrow()
     try:

@@ -8,11 +8,11 @@ from contextlib import suppress
 
 from lazyclip._io import paths
 from lazyclip._io.remote import RemoteSource, list_urls
-from lazyclip._io.source import AccessDenied, LocalFile, Source
+from lazyclip._io.source import AccessDenied, ByteSource, LocalFile
 from lazyclip.errors import VideoNotFoundError
 
 
-def open_source(path: str) -> Source:
+def open_source(path: str) -> ByteSource:
     if paths.is_url(path):
         return RemoteSource(paths.absolute(path))
     return LocalFile(path)

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 from lazyclip._io import replies, stores
 from lazyclip._io.ranges import BLOCK_BYTES, RangeCache
 from lazyclip._io.replies import Denied, Failure, Missing, Reply, Throttled, Transient
-from lazyclip._io.source import END_BYTES, AccessDenied, Source, Stamp
+from lazyclip._io.source import END_BYTES, AccessDenied, ByteSource, Stamp
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import per_process, warn_once
 from lazyclip._runtime.settings import REMOTE_ATTEMPTS
@@ -124,7 +124,7 @@ def list_urls(folder: str) -> list[str]:
         return []
 
 
-class RemoteSource(Source):
+class RemoteSource(ByteSource):
     """One look at an object: the first response fixes its version, and any other is an error."""
 
     remote = True
@@ -262,7 +262,7 @@ class IndexedSource(RemoteSource):
 
 
 class RemoteFile(io.RawIOBase):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self._source = source
         self._position = 0
 

@@ -55,7 +55,7 @@ class Stamp(NamedTuple):
     version: str
 
 
-class Source(ABC):
+class ByteSource(ABC):
     name: str
     """What errors call it."""
 
@@ -94,7 +94,7 @@ class Source(ABC):
         return bytes(buffer[: self.read_into(start, buffer)])
 
 
-class LocalFile(Source):
+class LocalFile(ByteSource):
     path: str
 
     def __init__(self, path: str, *, name: str | None = None) -> None:
@@ -142,7 +142,7 @@ class LocalFile(Source):
             raise self._explain(error) from None
 
 
-class InMemory(Source):
+class InMemory(ByteSource):
     def __init__(self, data: bytes, name: str = "<bytes>") -> None:
         self.name = name
         self._data = data
@@ -159,7 +159,7 @@ class InMemory(Source):
         return io.BytesIO(self._data)
 
 
-def fingerprint(source: Source, size: int) -> bytes:
+def fingerprint(source: ByteSource, size: int) -> bytes:
     """Eight bytes that a copy shares, from the file's size and both of its ends."""
     head = min(size, END_BYTES)
     tail = min(size - head, END_BYTES)

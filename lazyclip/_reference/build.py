@@ -133,7 +133,7 @@ def bin_positions(count: int, num_bins: int, frames_per_bin: int | None) -> torc
     return (first.unsqueeze(1) + spread).round().long()
 
 
-def episode_bounds(rows: _rows.Rows, episodes: Ints) -> Ints:
+def episode_bounds(rows: _rows.References, episodes: Ints) -> Ints:
     """For each row, the first frame and the stop of the rows that share its file and episode."""
     order = np.lexsort((episodes, rows.which))
     changes = (np.diff(rows.which[order]) != 0) | (np.diff(episodes[order]) != 0)

@@ -12,7 +12,7 @@ import numpy as np
 
 from lazyclip._index.index import Ints
 from lazyclip._reference import sheet as _sheet
-from lazyclip._reference.rows import Rows, group_rows
+from lazyclip._reference.rows import References, group_rows
 from lazyclip.errors import LazyClipError
 
 _FILES_LISTED, _RANGES_LISTED, _THUMBNAILS = 4, 4, 8
@@ -31,7 +31,7 @@ def text(ref: Any) -> str:
     """Reads no video, and never raises: debuggers and error messages call it."""
     head = f"VideoClipRef(batch_size={list(ref.shape)}"
     try:
-        rows = Rows.of(ref)
+        rows = References.of(ref)
     except (LazyClipError, AttributeError):
         return f"{head}, with rows that are unwritten, padding or altered)"
     listed = group_rows(rows.which, np.flatnonzero(rows.which < _FILES_LISTED))

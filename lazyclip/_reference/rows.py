@@ -93,7 +93,7 @@ def window_at(positions: Ints, offsets: Any, starts: Ints, stops: Ints) -> tuple
     return taken, taken != asked
 
 
-class Rows(NamedTuple):
+class References(NamedTuple):
     """Validated references, flattened."""
 
     shape: tuple[int, ...]
@@ -105,7 +105,7 @@ class Rows(NamedTuple):
     defaults: Defaults
 
     @classmethod
-    def of(cls, ref: Any) -> Rows:
+    def of(cls, ref: Any) -> References:
         record, *numbers = map(ref.get, FIELDS)
         plain = records.without_numbers(flat := _flat(record))
         addresses, which, defaults = _distinct(plain)
@@ -147,7 +147,7 @@ class Rows(NamedTuple):
         groups = dict(group_rows(self.which, among))
         return zip(open_all([self.addresses[at] for at in groups]), groups.values(), strict=True)
 
-    def settled(self) -> Rows:
+    def settled(self) -> References:
         """With negative frames and open ends looked up in the frame source."""
         unsettled = (self.frames < 0) | (self.stops == OPEN_END)
         if not unsettled.any():
@@ -159,7 +159,7 @@ class Rows(NamedTuple):
             stops[rows] = source.episode_stops(frames[rows])
         return self._replace(frames=frames, stops=stops)
 
-    def window(self, offsets: Ints) -> tuple[Rows, np.ndarray]:
+    def window(self, offsets: Ints) -> tuple[References, np.ndarray]:
         """The rows at `offsets` from each row, within its episode, and which are padding."""
         rows = self.settled()
         outside = (rows.frames < rows.starts) | (rows.frames >= rows.stops)
@@ -173,7 +173,9 @@ class Rows(NamedTuple):
         frames, is_pad = window_at(rows.frames, offsets, rows.starts, rows.stops)
         shape = (*rows.shape, len(offsets))
         which, starts, stops = np.array([self.which, self.starts, self.stops]).repeat(shape[-1], 1)
-        windows = Rows(shape, rows.addresses, which, frames.ravel(), starts, stops, rows.defaults)
+        windows = References(
+            shape, rows.addresses, which, frames.ravel(), starts, stops, rows.defaults
+        )
         return windows, is_pad.reshape(shape)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lazyclip._reference.rows import Rows
+from lazyclip._reference.rows import References
 from lazyclip.errors import UsageError, printable
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def strip(ref: Any, count: int, longest: int) -> tuple[list[torch.Tensor], list[
     first = picked._take(0).decode(device="cpu")
     size = thumbnail_size(first.shape[-2], first.shape[-1], longest)
     frames = picked.decode(size=size, device="cpu")
-    if frames.shape[1] == 3 and Rows.of(picked).defaults.dtype:  # Undo its out_dtype.
+    if frames.shape[1] == 3 and References.of(picked).defaults.dtype:  # Undo its out_dtype.
         frames = frames.byte()
     shown = zip(picked.frame_index.tolist(), picked.timestamps.tolist(), strict=True)
     return list(to_rgb(frames)), [f"#{frame}  {seconds:.3f} s" for frame, seconds in shown]

@@ -30,21 +30,23 @@ def store(name: str, data: bytes, alias: str | None = None) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)
         _publish(path, data)
         if alias is not None:
-            with suppress(OSError):
-                os.link(path, cache_root() / alias)
-            _publish(cache_root() / alias, data)
+            _publish(cache_root() / alias, data, same_as=path)
     except OSError:
         return False
     return True
 
 
-def _publish(target: Path, data: bytes) -> None:
+def _publish(target: Path, data: bytes, same_as: Path | None = None) -> None:
     """Leave an equal file in place: on NFS, replacing it would take it from under its mappings."""
     with suppress(OSError):
         if target.read_bytes() == data:
             return
     with files.replacing(target, durable=False) as draft:
-        draft.write_bytes(data)
+        if same_as is not None:
+            with suppress(OSError):
+                os.link(same_as, draft)
+        if not draft.exists():
+            draft.write_bytes(data)
 
 
 def map_file(descriptor: int, size: int) -> memoryview | None:

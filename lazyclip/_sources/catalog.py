@@ -27,7 +27,14 @@ from lazyclip._index.scan import scan
 from lazyclip._io import paths, remote
 from lazyclip._io.locate import open_source
 from lazyclip._io.remote import IndexedSource, RemoteSource
-from lazyclip._io.source import END_BYTES, Source, Stamp, fingerprint, is_shortage, naming_shortages
+from lazyclip._io.source import (
+    END_BYTES,
+    ByteSource,
+    Stamp,
+    fingerprint,
+    is_shortage,
+    naming_shortages,
+)
 from lazyclip._runtime import cache_folder, memory
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import per_process, warn_once
@@ -74,7 +81,7 @@ def clear_video_decoder_cache() -> None:
     opened().clear()
 
 
-def _fingerprint(source: Source, stamp: Stamp) -> bytes:
+def _fingerprint(source: ByteSource, stamp: Stamp) -> bytes:
     key = (source.name, stamp)
     found = _fingerprints().get(key)
     if found is None or not stamp.version:
@@ -83,12 +90,12 @@ def _fingerprint(source: Source, stamp: Stamp) -> bytes:
     return found
 
 
-def _tag(source: Source, stamp: Stamp) -> bytes:
+def _tag(source: ByteSource, stamp: Stamp) -> bytes:
     """What stands in for a digest, if anything does."""
     return remote.tag_of(stamp) if source.remote and stamp.version else UNKNOWN
 
 
-def _video(source: Source, index: Index, address: Address, tag: bytes | None) -> Video:
+def _video(source: ByteSource, index: Index, address: Address, tag: bytes | None) -> Video:
     """`tag` is the version of a remote file, if it is known."""
     MAX_FRAMES.check(len(index), source.name)
     MAX_FRAME_PIXELS.check(index.picture.height * index.picture.width, source.name)
@@ -103,7 +110,9 @@ def _video(source: Source, index: Index, address: Address, tag: bytes | None) ->
     return Video(source, index, stream=address.stream)
 
 
-def _build_index(source: Source, stream: int | None, stamp: Stamp, may_scan: bool) -> Index | None:
+def _build_index(
+    source: ByteSource, stream: int | None, stamp: Stamp, may_scan: bool
+) -> Index | None:
     if isinstance(source, RemoteSource):
         at_hand = stamp.size <= SCANNED_UP_TO_BYTES or source.is_whole
         index = None if at_hand else index_from_tables(source, stream)
@@ -111,7 +120,7 @@ def _build_index(source: Source, stream: int | None, stamp: Stamp, may_scan: boo
     return _scan_local(source, stream, stamp) if may_scan else None
 
 
-def _scan_local(source: Source, stream: int | None, stamp: Stamp) -> Index:
+def _scan_local(source: ByteSource, stream: int | None, stamp: Stamp) -> Index:
     index = segment_index.of_delta_file(source) or scan(source, stream)
     if source.stamp() != stamp:
         raise VideoChangedError(
@@ -145,7 +154,9 @@ def identify(path: str, stream: int | None, *, may_scan: bool) -> tuple[Address,
     return _identify(open_source(path), stream, may_scan)
 
 
-def _identify(source: Source, stream: int | None, may_scan: bool) -> tuple[Address, Video | None]:
+def _identify(
+    source: ByteSource, stream: int | None, may_scan: bool
+) -> tuple[Address, Video | None]:
     stamp = source.stamp()
     address = Address(source.name, stream, _fingerprint(source, stamp), _tag(source, stamp))
     key = _key(address, stamp)
@@ -256,7 +267,7 @@ def last_miscount() -> bytes:
     return cache_folder.load(_MISCOUNT) or b""
 
 
-def _unscanned(source: Source, address: Address, stamp: Stamp) -> Video | None:
+def _unscanned(source: ByteSource, address: Address, stamp: Stamp) -> Video | None:
     """A dataset's local video by its sample tables, unless it has been scanned or needs to be."""
     with _scan_lock(source.name):
         index = index_cache.load(_key(address, stamp))

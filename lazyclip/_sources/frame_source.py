@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazyclip._index.index import Index, Ints
-from lazyclip._io.source import Source
+from lazyclip._io.source import ByteSource
 from lazyclip.errors import FrameIndexError
 
 
@@ -62,7 +62,7 @@ def resolve_frames(frames: Ints, length: int, name: str) -> Ints:
 class Video(FrameSource):
     """One indexed stream."""
 
-    source: Source
+    source: ByteSource
     index: Index
     # If set, callers get values[sample] in place of each sample, such as metres for a code.
     values: NDArray[np.float32] | None = None

@@ -24,7 +24,7 @@ from lazyclip._index.index import KEY, Index, Ints
 from lazyclip._index.scan import scan
 from lazyclip._io import files
 from lazyclip._io.locate import open_source
-from lazyclip._io.source import InMemory, Source, Stamp, fingerprint
+from lazyclip._io.source import ByteSource, InMemory, Stamp, fingerprint
 from lazyclip._runtime.lru import Lru
 from lazyclip._runtime.process import no_fork, per_process
 from lazyclip._runtime.settings import IMAGE_CACHE_BYTES
@@ -64,7 +64,7 @@ def address_of(path: str, column: str, unit: str, fps: float) -> Address:
     return Address(path, fingerprint=mark, kind=TABLE_IMAGES, extra=extra)
 
 
-class _RowGroup(Source):
+class _RowGroup(ByteSource):
     """The images of one row group, end to end."""
 
     def __init__(self, column: ImageColumn, number: int) -> None:

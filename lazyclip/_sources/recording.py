@@ -22,19 +22,19 @@ from lazyclip.errors import FrameIndexError, VideoNotFoundError
 
 
 @dataclass(eq=False)
-class _Segment(Video):
+class _IndexedSegment(Video):
     episode_starts: Ints = field(kw_only=True)
 
     def version(self) -> Hashable:
         return None  # The file grows, but a frame in it never changes.
 
 
-_segments = per_process(lambda: Lru[_Segment](128 << 20), inherited=True)
+_segments = per_process(lambda: Lru[_IndexedSegment](128 << 20), inherited=True)
 
 
-def _load(path: str, fps: float) -> _Segment:
+def _load(path: str, fps: float) -> _IndexedSegment:
     index, starts = segment_index.load(path, fps)
-    return _Segment(open_source(path + VIDEO), index, episode_starts=starts)
+    return _IndexedSegment(open_source(path + VIDEO), index, episode_starts=starts)
 
 
 def open_recording(address: Address) -> FrameSource:
@@ -61,7 +61,7 @@ class Recording(FrameSource):
     def nbytes(self) -> int:
         return 4096  # The indexes of segments have a cache of their own.
 
-    def _segment(self, number: int, at_least: int) -> _Segment:
+    def _segment(self, number: int, at_least: int) -> _IndexedSegment:
         """A segment, read again if fewer than `at_least` of its frames are known."""
         known = _segments().get((self._token, number))
         if known is not None and len(known.index) >= at_least:
@@ -96,7 +96,7 @@ class Recording(FrameSource):
                 self._loaded.pop(number, None)
         self._sweep_at = len(self._loaded) * 3 // 2 + 1
 
-    def _holding(self, frame: int) -> _Segment:
+    def _holding(self, frame: int) -> _IndexedSegment:
         number, place = divmod(frame, self._track.segment_frames)
         segment = self._segment(number, place + 1)
         if place >= len(segment.index):

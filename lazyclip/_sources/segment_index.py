@@ -25,7 +25,7 @@ from lazyclip._codec import delta
 from lazyclip._codec.base import Codec, Picture
 from lazyclip._index.index import KEY, Index, Ints, digest_of
 from lazyclip._io.locate import open_source
-from lazyclip._io.source import Source
+from lazyclip._io.source import ByteSource
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources.track import INDEX, VIDEO
 from lazyclip.errors import DamagedVideoError, VideoNotFoundError
@@ -161,7 +161,7 @@ def load(path: str, fps: float) -> tuple[Index, Ints]:
     return index, starts
 
 
-def of_delta_file(source: Source) -> Index | None:
+def of_delta_file(source: ByteSource) -> Index | None:
     """The index of a delta segment that is opened as a video, which FFmpeg could not scan."""
     found = source.name.endswith(VIDEO) and _FRAME_DURATION.search(source.read(0, _HEAD_BYTES))
     if not found:

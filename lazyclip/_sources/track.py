@@ -48,7 +48,7 @@ class Segment(NamedTuple):
     number: int
 
 
-class Layout(NamedTuple):
+class ObservationLayout(NamedTuple):
     """How an observation is made of a track's frames."""
 
     # One frame's dimensions before its height and after its width. A sole one is -1: the channels.
@@ -60,8 +60,8 @@ class Layout(NamedTuple):
     bfloat16: bool = False  # Its frames are stored as float32.
 
 
-CHANNELS_FIRST = Layout(before=(-1,))
-_PLAIN_LAYOUTS = (CHANNELS_FIRST, Layout(after=(-1,)), Layout())
+CHANNELS_FIRST = ObservationLayout(before=(-1,))
+_PLAIN_LAYOUTS = (CHANNELS_FIRST, ObservationLayout(after=(-1,)), ObservationLayout())
 
 
 class Next(NamedTuple):
@@ -78,7 +78,7 @@ class Track(NamedTuple):
     id: str
     segment_frames: int
     fps: float
-    layout: Layout
+    layout: ObservationLayout
     has_next: bool
     margin: int = 0  # A row's stacks lie within this many frames of its own. 0: its next is next.
 
@@ -112,7 +112,7 @@ def unpack(address: Address) -> tuple[Track, Next]:
     else:
         distance, apart, margin, depth, axis, before, count = _MORE.unpack_from(extra, at)
         sides = struct.unpack_from(f"<{count}i", extra, at + _MORE.size)
-        layout = Layout(sides[:before], sides[before:], depth, axis, bool(form))
+        layout = ObservationLayout(sides[:before], sides[before:], depth, axis, bool(form))
         following, at = Next(distance, apart), at + _MORE.size + 4 * count
     names = address.path, extra[at:].decode(), run.hex(), address.fingerprint.hex()
     return Track(*names, segment_frames, fps, layout, has_next, margin), following

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import BinaryIO
 
 from lazyclip._index.mp4 import NeedsFullScan
-from lazyclip._io.source import Source, Stamp
+from lazyclip._io.source import ByteSource, Stamp
 
 
-class UnscannedFile(Source):
+class UnscannedFile(ByteSource):
     """It has no `path`, so every read passes through here, and every packet is inspected.
 
     It asks for a scan once the file has been written to. It also does once reads add up to the
     file's size: a scan then costs no more than they did, and makes later reads quicker.
     """
 
-    def __init__(self, file: Source, stamp: Stamp, fingerprint: bytes) -> None:
+    def __init__(self, file: ByteSource, stamp: Stamp, fingerprint: bytes) -> None:
         self.name, self.file, self.fingerprint = file.name, file, fingerprint
         self._stamp, self._allowance = stamp, stamp.size
 

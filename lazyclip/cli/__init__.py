@@ -8,10 +8,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 
 import av
 
+from lazyclip import __version__
 from lazyclip.cli import convert, demo, inspect, lerobot_train, optimize, preview, prune, verify
 from lazyclip.errors import LazyClipError, LazyClipWarning
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="lazyclip", description="Video in place of pixels in TorchRL replay buffers."
     )
-    parser.add_argument("--version", action="version", version=f"lazyclip {version('lazyclip')}")
+    parser.add_argument("--version", action="version", version=f"lazyclip {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for module in _COMMANDS:
         name, about = module.__name__.rpartition(".")[2], module.__doc__ or ""

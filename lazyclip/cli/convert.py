@@ -19,17 +19,17 @@ from pathlib import Path
 
 import numpy as np
 
+from lazyclip._importers.convert import Converted, convert
+from lazyclip._importers.rlds import LAST_STEPS
+from lazyclip._lerobot.metadata import EXTENSION_PATH
 from lazyclip._runtime.threads import run_all
+from lazyclip._torchrl.decode import DecodeVideoTransform
+from lazyclip._torchrl.lerobot.buffer import load_lerobot
+from lazyclip._writing import coding, sheet
+from lazyclip._writing.episode import CAMERAS
+from lazyclip._writing.pixels import is_never_blended
 from lazyclip.cli import targets
 from lazyclip.cli.units import size_text
-from lazyclip.datasets.importers.convert import Converted, convert
-from lazyclip.datasets.importers.rlds import LAST_STEPS
-from lazyclip.datasets.lerobot import load_lerobot
-from lazyclip.datasets.metadata import EXTENSION_PATH
-from lazyclip.datasets.writing import coding, sheet
-from lazyclip.datasets.writing.episode import CAMERAS
-from lazyclip.datasets.writing.pixels import is_never_blended
-from lazyclip.transforms.decode import DecodeVideoTransform
 
 _SECONDS_TIMED = 0.3
 _EPISODES_TIMED, _BATCH = 16, 32

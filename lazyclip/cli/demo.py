@@ -28,10 +28,10 @@ from lazyclip._reference import sheet
 from lazyclip._runtime.threads import default_threads
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
+from lazyclip._torchrl.decode import DecodeVideoTransform
 from lazyclip.cli.units import size_text
 from lazyclip.errors import DamagedVideoError
 from lazyclip.ref import VideoClipRef
-from lazyclip.transforms.decode import DecodeVideoTransform
 
 _EPISODES, _STEPS, _SIDE = 6, 150, 224
 _BITS = 14  # Each made-up frame shows its step number, in a strip of this many squares.

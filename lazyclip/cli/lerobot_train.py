@@ -8,7 +8,6 @@ import sys
 from typing import Any
 from unittest.mock import patch
 
-from lazyclip._runtime import start_method
 from lazyclip.errors import UsageError
 
 
@@ -24,12 +23,12 @@ def _refuse_remote(config: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from lazyclip.datasets.drop_in import LeRobotDataset, seam
+    from lazyclip._lerobot.drop_in import lerobot_private
+    from lazyclip._lerobot.drop_in.dataset import LeRobotDataset
 
-    start_method.restore()
-    make_datasets = seam.find("scripts.lerobot_train", "make_train_eval_datasets")
-    seam.find("scripts.lerobot_train", "submit_to_hf")
-    seam.find("datasets.factory", "LeRobotDataset")
+    make_datasets = lerobot_private.find("scripts.lerobot_train", "make_train_eval_datasets")
+    lerobot_private.find("scripts.lerobot_train", "submit_to_hf")
+    lerobot_private.find("datasets.factory", "LeRobotDataset")
     trainer = importlib.import_module("lerobot.scripts.lerobot_train")
 
     def make_ours(config: Any) -> Any:
@@ -38,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         with patch("lerobot.datasets.factory.LeRobotDataset", LeRobotDataset):
             datasets = make_datasets(config)
         if not all(dataset is None or isinstance(dataset, LeRobotDataset) for dataset in datasets):
-            raise seam.changed("its trainer made a dataset of another class")
+            raise lerobot_private.changed("its trainer made a dataset of another class")
         print(f"lazyclip reads {datasets[0].root}", file=sys.stderr)
         return datasets
 
@@ -46,5 +45,5 @@ def run(arguments: argparse.Namespace) -> int:
         patch.multiple(trainer, make_train_eval_datasets=make_ours, submit_to_hf=_refuse_remote),
         patch.object(sys, "argv", [sys.argv[0], *arguments.words]),
     ):
-        seam.find("scripts.lerobot_train", "main")()
+        lerobot_private.find("scripts.lerobot_train", "main")()
     return 0

@@ -30,16 +30,16 @@ from lazyclip._io.files import read_json
 from lazyclip._io.journal import Journal, identity
 from lazyclip._io.locate import list_files, open_source, walk
 from lazyclip._io.progress import for_each_file, progress
+from lazyclip._lerobot.layout import VideoLayout, read_layout
 from lazyclip._runtime.process import warn_once
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip._runtime.threads import default_threads, run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
+from lazyclip._writing.pixels import is_never_blended
+from lazyclip._writing.reencode import Recipe, reencode
 from lazyclip.cli import targets
-from lazyclip.cli.reencode import Recipe, reencode
 from lazyclip.cli.units import size_text
-from lazyclip.datasets.lerobot.layout import Layout, read_layout
-from lazyclip.datasets.writing.pixels import is_never_blended
 from lazyclip.errors import LazyClipError, UsageError
 
 _SECONDS_TIMED = 0.5
@@ -98,7 +98,7 @@ def _copy(path: str, draft: Path) -> None:
         shutil.copyfileobj(original, copy)
 
 
-def _updated_info(layout: Layout, new_root: Path, options: Recipe) -> dict[str, Any]:
+def _updated_info(layout: VideoLayout, new_root: Path, options: Recipe) -> dict[str, Any]:
     """The dataset's info.json, with each camera described as it is now."""
     info = read_json(layout.metadata.root + targets.INFO)
     for camera, clips in layout.clips.items():

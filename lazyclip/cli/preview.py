@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from lazyclip._io.progress import progress
+from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._reference import sheet as _sheet
+from lazyclip._torchrl.lerobot.buffer import load_lerobot
 from lazyclip.cli import targets
-from lazyclip.datasets.lerobot import load_lerobot
-from lazyclip.datasets.metadata import LeRobotMetadata
 from lazyclip.errors import VideoNotFoundError
 from lazyclip.ref import VideoClipRef
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from lazyclip._io import paths
 from lazyclip._io.locate import exists, list_files
 from lazyclip._io.progress import for_each_file
+from lazyclip._lerobot.layout import read_layout
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
-from lazyclip.datasets.lerobot.layout import read_layout
 from lazyclip.errors import LazyClipError, VideoNotFoundError
 
 # Looked for in folders. A file that is named outright may have any extension.

@@ -17,15 +17,15 @@ import numpy as np
 from lazyclip._decode.driver import play
 from lazyclip._io.progress import progress
 from lazyclip._io.source import is_shortage
+from lazyclip._lerobot.layout import misplaced, read_layout, select, warn_of
+from lazyclip._lerobot.parts import PART_STEPS, PartReader
+from lazyclip._lerobot.selection import Selection, as_value
+from lazyclip._lerobot.transitions import observed
 from lazyclip._reference.display import frame_ranges
 from lazyclip._reference.rows import group_rows
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
-from lazyclip.datasets.episodes import observed
-from lazyclip.datasets.lerobot.layout import misplaced, read_layout, select, warn_of
-from lazyclip.datasets.lerobot.parts import PART_STEPS, PartReader
-from lazyclip.datasets.lerobot.selection import Selection, as_value
 from lazyclip.errors import DamagedVideoError, LazyClipError, VideoChangedError
 
 _CHUNK_FRAMES = 256

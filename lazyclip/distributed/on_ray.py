@@ -64,7 +64,7 @@ def _acting_for(settings: dict[str, str], cores: float) -> Iterator[None]:
         os.environ.update(before)
 
 
-class _Decoder:
+class _DecoderActor:
     def __init__(self, transform: Callable[[Any], Any], settings: dict[str, str], cores: float):
         self._transform, self._settings, self._cores = transform, settings, cores
 
@@ -120,7 +120,7 @@ class RayDecoderPool:
         self._prefetch = 2 * count if prefetch is None else whole_number("prefetch", prefetch)
         options = {"num_cpus": 1, "max_restarts": -1, "max_task_retries": _RETRIES}
         options |= actor_options or {}
-        actor = _ray().remote(_Decoder).options(**options)
+        actor = _ray().remote(_DecoderActor).options(**options)
         arguments = (transform, _settings(), options["num_cpus"])
         self.actors = [actor.remote(*arguments) for _ in range(count)]
 

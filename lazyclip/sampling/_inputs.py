@@ -18,7 +18,8 @@ from lazyclip._index.index import Ints
 from lazyclip._index.scan import scan
 from lazyclip._io import paths
 from lazyclip._io.source import InMemory
-from lazyclip._reference.rows import Rows
+from lazyclip._reference.rows import References
+from lazyclip._runtime.imports import is_reference
 from lazyclip._runtime.process import no_fork
 from lazyclip._runtime.settings import MAX_DECODE_BYTES
 from lazyclip._runtime.threads import run_all
@@ -26,7 +27,6 @@ from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
 from lazyclip._sources.kinds import open_all
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError
-from lazyclip.ref import VideoClipRef
 from lazyclip.sampling import _images
 
 Pixels = NDArray[np.uint8]
@@ -35,7 +35,7 @@ Pixels = NDArray[np.uint8]
 CHUNK_BYTES = 64 << 20
 
 
-class Frames(ABC):
+class VideoInput(ABC):
     """Opening one produces no pixels. Frames come at the size of the `Reader` that asks."""
 
     name: str
@@ -87,7 +87,7 @@ class Frames(ABC):
             start = stop
 
 
-class _Stream(Frames):
+class _Stream(VideoInput):
     """Frames that the reader decodes from one video."""
 
     def __init__(self, video: Video) -> None:
@@ -132,13 +132,13 @@ class _Stream(Frames):
 class _Referenced(_Stream):
     """The frames of a reference, which may lie in several videos."""
 
-    def __init__(self, ref: VideoClipRef) -> None:
+    def __init__(self, ref: Any) -> None:
         if ref.ndim != 1 or not len(ref):
             raise UsageError(
                 f"A reference to a video has the shape [T], with T above 0; got {list(ref.shape)}. "
                 "Pass one clip at a time."
             )
-        self._rows = rows = Rows.of(ref)
+        self._rows = rows = References.of(ref)
         (source,) = open_all(rows.addresses[:1])
         first, _ = next(iter(source.split(source.resolve(rows.frames[:1]))))
         super().__init__(first)
@@ -155,7 +155,7 @@ class _Referenced(_Stream):
         return self._seconds[indices]
 
 
-class _Pictures(Frames):
+class _Pictures(VideoInput):
     """Separate pictures: arrays, PIL images, or image files, which are opened only if wanted."""
 
     def __init__(self, pictures: Any, name: str) -> None:
@@ -217,8 +217,8 @@ def _from_bytes(data: bytes) -> Video:
     return Video(source, index)
 
 
-def open_frames(video: Any) -> Frames:
-    if isinstance(video, VideoClipRef):
+def open_frames(video: Any) -> VideoInput:
+    if is_reference(video):
         return _Referenced(video)
     if isinstance(video, bytes | bytearray | memoryview):
         return _Stream(_from_bytes(bytes(video)))

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from lazyclip._runtime.imports import is_reference
 from lazyclip.errors import UsageError
-from lazyclip.ref import VideoClipRef
 from lazyclip.sampling import _checks
 from lazyclip.sampling._images import channels_first
 from lazyclip.sampling.results import SampledVideo
@@ -59,7 +59,7 @@ def to_model_input(
 
 def _as_frames(clips: Any, device: Any) -> torch.Tensor:
     """uint8 `[*batch, T, C, H, W]`."""
-    if isinstance(clips, VideoClipRef):
+    if is_reference(clips):
         clips = clips.decode(device=device)
     elif isinstance(clips, SampledVideo):
         clips = clips.array

@@ -16,7 +16,7 @@ from lazyclip._decode.reader import Reader
 from lazyclip._io.progress import progress
 from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import UsageError
-from lazyclip.sampling._inputs import Frames, Pixels, open_frames
+from lazyclip.sampling._inputs import Pixels, VideoInput, open_frames
 from lazyclip.sampling.rules import bin_starts
 
 Scores = NDArray[np.float64]
@@ -25,14 +25,14 @@ Scores = NDArray[np.float64]
 _THUMBNAIL_PIXELS = 128 * 96
 
 
-def _batches(frames: Frames, reader: Reader, batch_size: int) -> Iterator[Pixels]:
+def _batches(frames: VideoInput, reader: Reader, batch_size: int) -> Iterator[Pixels]:
     with progress("Scoring", frames.length, "frame") as advance:
         for batch in frames.batches(reader, batch_size):
             yield batch
             advance(len(batch))
 
 
-def _thumbnails(frames: Frames, size: Sequence[int] | None, backend: str) -> Iterator[Pixels]:
+def _thumbnails(frames: VideoInput, size: Sequence[int] | None, backend: str) -> Iterator[Pixels]:
     if size is None:
         scale = min(1.0, math.sqrt(_THUMBNAIL_PIXELS / math.prod(frames.size)))
         size = [max(1, round(side * scale)) for side in frames.size]

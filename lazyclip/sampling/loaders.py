@@ -14,13 +14,13 @@ from lazyclip._index.index import Ints
 from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import FrameIndexError, UsageError
 from lazyclip.sampling import _checks
-from lazyclip.sampling._inputs import Frames, open_frames
+from lazyclip.sampling._inputs import VideoInput, open_frames
 from lazyclip.sampling.results import SampledVideo, VideoInfo, VideoMetadata
 from lazyclip.sampling.rules import default_sample_indices_fn, plan_frame_indices
 
 
 @contextmanager
-def _naming(frames: Frames) -> Iterator[None]:
+def _naming(frames: VideoInput) -> Iterator[None]:
     """Rules know only a count of frames, so add the file to what they raise."""
     try:
         yield
@@ -149,7 +149,7 @@ def decode_video_frames(
     )
 
 
-def _ceiling(frames: Frames, reader: Reader, max_frames: Any, max_bytes: Any) -> int | None:
+def _ceiling(frames: VideoInput, reader: Reader, max_frames: Any, max_bytes: Any) -> int | None:
     ceilings = [] if max_frames is None else [whole_number("max_frames", max_frames)]
     if max_bytes is not None:
         budget = whole_number("max_decoded_bytes", max_bytes, lowest=0)
@@ -163,7 +163,7 @@ def _ceiling(frames: Frames, reader: Reader, max_frames: Any, max_bytes: Any) ->
     return min(ceilings, default=None)
 
 
-def _ascending_within(returned: Any, frames: Frames, most: int | None) -> Ints:
+def _ascending_within(returned: Any, frames: VideoInput, most: int | None) -> Ints:
     indices = _checks.returned_indices(returned, "sample_indices", frames.length, frames.name)
     if most is not None and len(indices) > most:
         raise UsageError(

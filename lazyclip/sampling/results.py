@@ -1,4 +1,4 @@
-"""What the loaders return. Pickles name this module, so the classes must stay here."""
+"""What the loaders return."""
 
 from __future__ import annotations
 

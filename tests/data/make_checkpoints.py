@@ -8,9 +8,10 @@ import pickle
 import socket
 
 import torch
-from recording.rollouts import buffer, rollout
 from torchrl.checkpoint import Checkpoint
 from torchrl.data import LazyStackStorage
+
+from tests._torchrl.recorder.rollouts import buffer, rollout
 
 RUN = "/srv/run"
 socket.gethostname = lambda: "trainer"

@@ -8,8 +8,9 @@ import signal
 import socket
 
 import torch
-from recording.rollouts import buffer, rollout
 from torchrl.data import LazyMemmapStorage
+
+from tests._torchrl.recorder.rollouts import buffer, rollout
 
 RUN = "/srv/run"
 socket.gethostname = lambda: "trainer"

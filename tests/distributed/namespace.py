@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from numbered import TESTS
+
+from tests.numbered import TESTS
 
 EXAMPLES = TESTS.parent / "examples"
 
@@ -41,7 +42,7 @@ def run_isolated(*arguments, **env):
     """Returns what was printed. Skips the test where no namespace can be made."""
     if _prefix() is None:
         pytest.skip("unshare can't make a network namespace here")
-    path = os.pathsep.join(map(str, [TESTS, TESTS.parent, os.environ.get("PYTHONPATH", "")]))
+    path = os.pathsep.join(map(str, [TESTS.parent, os.environ.get("PYTHONPATH", "")]))
     inherited = {
         name: value
         for name, value in os.environ.items()

@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 import torch
-from distributed.namespace import EXAMPLES
-from numbered import numbers
 from tensordict import TensorDict
 
 import lazyclip
 from lazyclip._sources import catalog
 from lazyclip.distributed import RayDecoderPool, index_on_ray
+from tests.distributed.namespace import EXAMPLES
+from tests.numbered import numbers
 
 example = runpy.run_path(str(EXAMPLES / "ray_pipeline.py"))  # First, for its settings of Ray.
 scratch, videos, results = Path(sys.argv[1]), sys.argv[2:], {}

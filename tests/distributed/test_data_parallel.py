@@ -3,12 +3,13 @@ import random
 
 import pytest
 import torch
-from distributed.namespace import EXAMPLES, run_isolated
 
 import lazyclip
 from lazyclip.distributed import episodes_for_rank
+from tests.distributed.namespace import EXAMPLES, run_isolated
 
 
+@pytest.mark.slow
 def test_ranks_take_disjoint_episodes_and_resume_with_the_same_samples(tmp_path):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     launch += ["--master-addr=127.0.0.1", "--master-port=29500"]

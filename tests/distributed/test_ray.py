@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from distributed.namespace import run_isolated
 
 import lazyclip
 from lazyclip.distributed import RayDecoderPool, index_on_ray
+from tests.distributed.namespace import run_isolated
 
 
+@pytest.mark.slow
 def test_recording_decoding_and_indexing_on_a_cluster(tmp_path, episodes):
     pytest.importorskip("ray")
     session = Path(__file__).with_name("ray_session.py")

@@ -5,7 +5,6 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from numbered import numbers
 from tensordict import TensorDict
 from torch.nn.functional import pad
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
@@ -14,6 +13,7 @@ from torchrl.envs import Compose
 import lazyclip
 from lazyclip import AugmentClipTransform, DecodeVideoTransform, UsageError, VideoClipRef
 from lazyclip.sampling import to_model_input
+from tests.numbered import numbers
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

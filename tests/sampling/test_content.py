@@ -6,10 +6,10 @@ import av
 import numpy as np
 import pytest
 import torch
-from numbered import X264, numbers, write_video
 
 from lazyclip import UsageError, VideoClipRef
 from lazyclip.sampling import _inputs, importance_indices, scene_indices, scene_starts
+from tests.numbered import X264, numbers, write_video
 
 
 def encode(path, frames):

@@ -4,8 +4,9 @@ import runpy
 
 import pytest
 import torch
-from numbered import TESTS, numbers, write_video
 from PIL import Image
+
+from tests.numbered import TESTS, numbers, write_video
 
 EXAMPLES = TESTS.parent / "examples"
 

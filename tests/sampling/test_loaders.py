@@ -7,7 +7,6 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from numbered import AWKWARD, EXPECTED, awkward_numbers, draw, numbers, play, write_video
 from PIL import Image
 
 import lazyclip
@@ -21,6 +20,7 @@ from lazyclip import (
 )
 from lazyclip._decode.reader import Reader
 from lazyclip.sampling import default_sample_indices_fn
+from tests.numbered import AWKWARD, EXPECTED, awkward_numbers, draw, numbers, play, write_video
 
 DRAWN = np.stack([draw(number) for number in range(12)])
 RGB_FILES = [

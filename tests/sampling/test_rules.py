@@ -6,7 +6,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from numbered import numbers
 
 from lazyclip import FrameIndexError, UsageError, VideoClipRef, VideoMetadata
 from lazyclip.sampling import (
@@ -19,6 +18,7 @@ from lazyclip.sampling import (
     segment_indices,
     uniform_indices,
 )
+from tests.numbered import numbers
 
 
 def default(total, rate=None, **options):

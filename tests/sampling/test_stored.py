@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from numbered import numbers
 from tensordict import TensorDict
 
 import lazyclip
 from lazyclip import AugmentClipTransform, VideoInfo, VideoMetadata
+from tests.numbered import numbers
 
 V1 = Path(__file__).parent / "v1"
 
@@ -39,7 +39,7 @@ def test_version_1_transforms_go_on_from_their_second_draw():
 def test_a_pickled_transform_names_no_class_but_its_own():
     texts = [text for _, text, _ in pickletools.genops(pickle.dumps(transform(seed=1)))]
     modules = {text for text in texts if str(text).startswith(("lazyclip", "torch", "numpy"))}
-    assert modules == {"lazyclip.transforms.augment"}
+    assert modules == {"lazyclip"}
 
 
 def test_a_newer_transform_asks_for_an_upgrade():

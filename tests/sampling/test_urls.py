@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from numbered import draw, numbers, write_video
 from PIL import Image
-from remote.conftest import loopback_only  # noqa: F401
-from remote.range_server import RangeServer
 
 import lazyclip
 from lazyclip import VideoClipRef, decode_video_frames, load_video, sampling
+from tests._io.range_server import RangeServer
+from tests.numbered import draw, numbers, write_video
 
 
 def shown(frames):

@@ -1,0 +1,1 @@
+"""A LeRobot dataset's rows, as NumPy arrays."""

@@ -1,0 +1,269 @@
+"""Any step of the chosen episodes, by LeRobot's names, with no private memory per step."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lazyclip._decode.reader import Request
+from lazyclip._index.index import Ints
+from lazyclip._io import paths
+from lazyclip._io.locate import exists
+from lazyclip._lerobot import layout
+from lazyclip._lerobot.depth import is_depth, scale_of
+from lazyclip._lerobot.finals import Finals, read_finals
+from lazyclip._lerobot.metadata import LeRobotMetadata
+from lazyclip._lerobot.parts import PART_STEPS, PartReader, deserialised, image_address, record_of
+from lazyclip._reference import record as records
+from lazyclip._reference.rows import GUARD, References, group_rows
+from lazyclip._runtime.settings import MAX_FRAMES
+from lazyclip._runtime.versions import refuse_newer
+from lazyclip._sources import depth, images
+from lazyclip.errors import InvalidVideoError, LazyClipWarning, VideoChangedError
+
+_FORMAT = 1
+_COMPUTED = ("episode_index", "frame_index")
+
+# A column's values, or the fields of a camera's references.
+Entry = np.ndarray | dict[str, np.ndarray]
+
+
+class _CameraFiles(NamedTuple):
+    records: np.ndarray  # Of each file.
+    # For each episode:
+    file: Ints
+    first: Ints
+    stop: Ints
+
+
+class Dataset:
+    """A step is named by `episode`, its episode's place among the chosen ones, and by its `row`.
+
+    The row after an episode's last is its final observation, once `load_finals` has read those.
+
+    Args:
+        selected: The positions of the chosen episodes in the metadata.
+        shared: Whether to map the columns from the cache folder.
+        depth_codes: Whether depth videos give their 12-bit codes in place of metres.
+    """
+
+    def __init__(
+        self,
+        metadata: LeRobotMetadata,
+        selected: Ints,
+        cameras: Sequence[str],
+        names: Sequence[str],
+        *,
+        shared: bool,
+        depth_codes: bool = False,
+    ) -> None:
+        self.metadata, self.selected, self.cameras = metadata, selected, list(cameras)
+        self.names = [name for name in names if name not in _COMPUTED]
+        self._depth_codes = depth_codes
+        self.episodes = metadata._episodes["episode_index"][selected]
+        lengths = metadata._episodes["length"]
+        self.lengths = lengths[selected]
+        if not shared:
+            MAX_FRAMES.check(sum(self.lengths.tolist()), metadata.root)
+        MAX_FRAMES.check(int(self.lengths.max()), metadata.root)
+        self.has_final = np.zeros(len(selected), bool)
+        self._finals: Finals | None = None
+        self._parts = PartReader(metadata, self.cameras, self.names).read(selected, shared=shared)
+        layout.warn_of((remark for part in self._parts for remark in part.remarks), self.episodes)
+
+        held = [part.arrays["positions"] for part in self._parts]
+        places = np.empty(len(lengths), np.int64)
+        places[np.concatenate(held)] = np.arange(sum(map(len, held)))
+        self._places = places[selected]
+        self._part = self._per_episode([np.full(len(p), n) for n, p in enumerate(held)])
+        self._head = self._per_episode([np.cumsum(lengths[p]) - lengths[p] for p in held])
+        self._cameras = {camera: self._camera(camera) for camera in self.cameras}
+        self._columns = {name: self._column(name) for name in self.names}
+
+    def _per_episode(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(arrays)[self._places]
+
+    def _camera(self, camera: str) -> _CameraFiles:
+        tables = [part.arrays[f"records/{camera}"] for part in self._parts]
+        file, first, stop = self._per_episode([p.arrays[f"clips/{camera}"] for p in self._parts]).T
+        file = file + np.cumsum([0, *map(len, tables)])[self._part]
+        table, feature = np.concatenate(tables), self.metadata.features[camera]
+        if feature["dtype"] == "video" and is_depth(feature) and not self._depth_codes:
+            addresses = [records.unpack(record.tobytes())[0] for record in table]
+            if scale := scale_of(self.metadata, camera, addresses[file[0]].path):
+                table = np.stack([record_of(depth.address_of(a, scale)) for a in addresses])
+        return _CameraFiles(table, file, first, stop)
+
+    def _column(self, name: str) -> tuple[list[Any], np.dtype, tuple[int, ...]]:
+        if f"objects/{name}" in self._parts[0].arrays:
+            arrays = [deserialised(part.arrays[f"objects/{name}"]) for part in self._parts]
+            return arrays, np.dtype(object), ()
+        arrays = [part.arrays[f"numbers/{name}"] for part in self._parts]
+        if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+            raise InvalidVideoError(
+                f"{self.metadata.root}: the column {name!r} has the shapes {sorted(shapes)} in "
+                "different files. Restore them, or leave that out with columns=."
+            )
+        return arrays, np.result_type(*{array.dtype for array in arrays}), shapes.pop()
+
+    def load_finals(self, names: Sequence[str]) -> None:
+        self.has_final = self.metadata._has_final[self.selected]
+        others = [n for n in names if self.metadata.features[n]["dtype"] != "video"]
+        if not (self.has_final.any() and others):
+            return
+        self._finals = read_finals(self.metadata, self.episodes, self.has_final, others)
+        self._final_records = {
+            camera: np.stack(
+                [
+                    record_of(image_address(self.metadata, camera, path, images.FINAL + camera))
+                    for path in self._finals.paths
+                ]
+            )
+            for camera in others
+            if camera in self.cameras
+        }
+
+    def check_tasks(self) -> None:
+        """Raise now what a step whose task is not listed would raise when it is read."""
+        tasks = {task for part in self._parts for task in part.header["tasks"]}
+        try:
+            task_texts(self.metadata, np.array(list(tasks), np.int64))
+        except InvalidVideoError:
+            for episode, row in self.chunks():  # Parts may hold other episodes too.
+                task_texts(self.metadata, np.unique(self.at(episode, row).column("task_index")))
+
+    def at(self, episode: Ints, row: Ints) -> DatasetRows:
+        return DatasetRows(self, episode, row)
+
+    def chunks(self, among: Ints | None = None) -> Iterator[tuple[Ints, Ints]]:
+        """The episode and row of every step, in pieces of whole episodes."""
+        among = np.arange(len(self.lengths)) if among is None else among
+        for _, places in group_rows(np.cumsum(self.lengths[among]) // PART_STEPS):
+            lengths = self.lengths[among[places]]
+            heads = np.cumsum(lengths) - lengths
+            yield among[places].repeat(lengths), np.arange(lengths.sum()) - heads.repeat(lengths)
+
+    @functools.cached_property
+    def mark(self) -> bytes:
+        """Stands for the numbers and frames of every step, wherever the dataset is."""
+        marks = self._per_episode([part.arrays["marks"] for part in self._parts])
+        return hashlib.blake2b(marks.astype("<u4").tobytes(), digest_size=16).digest()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "root": self.metadata.root,
+            "episodes": self.episodes,
+            "cameras": self.cameras,
+            "names": self.names,
+            "depth_codes": self._depth_codes,
+            "mark": self.mark,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        refuse_newer("This dataset", state["format"], _FORMAT)
+        places = paths.candidates(state["root"])
+        root = next((p for p in places[:-1] if exists(f"{p}/meta/info.json")), places[-1])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", LazyClipWarning)  # Opening it first gave those.
+            metadata = LeRobotMetadata(root)
+            arguments = layout.select(metadata, state["episodes"]), state["cameras"], state["names"]
+            Dataset.__init__(
+                self, metadata, *arguments, shared=True, depth_codes=state["depth_codes"]
+            )
+        if self.mark != state["mark"]:
+            raise VideoChangedError(
+                f"{root} has changed since it was opened, so its steps may be other ones. Restore "
+                "the dataset, or open it again."
+            )
+
+
+class DatasetRows:
+    """Some steps, given as two arrays of one shape."""
+
+    def __init__(self, steps: Dataset, episode: Ints, row: Ints) -> None:
+        self._steps, self.shape, self.ndim = steps, row.shape, row.ndim
+        self._episode = np.broadcast_to(episode, row.shape).reshape(-1)
+        last = steps.lengths[self._episode] - 1
+        self._final = np.flatnonzero(row.reshape(-1) > last)
+        self._row = np.minimum(row.reshape(-1), last)
+        offsets = steps._head[self._episode] + self._row
+        self._pieces: list[tuple[int, Any, Ints]] = [(0, slice(None), offsets)]
+        if len(steps._parts) > 1:
+            groups = group_rows(steps._part[self._episode])
+            self._pieces = [(part, where, offsets[where]) for part, where in groups]
+
+    def _shaped(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape((*self.shape, *values.shape[1:]))
+
+    def positions(self) -> Ints:
+        """Among all the steps of the chosen episodes."""
+        lengths = self._steps.lengths
+        return self._shaped((np.cumsum(lengths) - lengths)[self._episode] + self._row)
+
+    def request(self, camera: str) -> Request:
+        fields = {name: torch.from_numpy(v) for name, v in self.references(camera).items()}
+        return References.of(fields).request(None)
+
+    def entry(self, name: str) -> Entry:
+        return self.references(name) if name in self._steps.cameras else self.column(name)
+
+    def column(self, name: str) -> np.ndarray:
+        steps = self._steps
+        if name in _COMPUTED:
+            own = self._row.copy() if name == "frame_index" else steps.episodes[self._episode]
+            return self._shaped(own)
+        if name == "task" and name not in steps.names:
+            return self._shaped(task_texts(steps.metadata, self.column("task_index").reshape(-1)))
+        arrays, dtype, shape = steps._columns[name]
+        values = np.empty((len(self._row), *shape), dtype)
+        for part, where, offsets in self._pieces:
+            if dtype.hasobject:
+                found = arrays[part].take(offsets).to_pylist()
+                values[where] = np.fromiter(found, object, len(found))
+            else:
+                values[where] = arrays[part].take(offsets, axis=0)
+        if len(self._final):
+            assert steps._finals is not None
+            values[self._final] = steps._finals.values[name][self._episode[self._final]]
+        return self._shaped(values)
+
+    def references(self, camera: str) -> dict[str, np.ndarray]:
+        steps, episode, final = self._steps, self._episode, self._final
+        table, file, firsts, stops = steps._cameras[camera]
+        record, first = table.take(file[episode], axis=0), firsts[episode]
+        frames, bounds = first + self._row, np.stack([first, first + steps.lengths[episode]], 1)
+        for part, where, offsets in self._pieces:
+            if (listed := steps._parts[part].arrays.get(f"frames/{camera}")) is not None:
+                heads = offsets - self._row[where]
+                frames[where] = listed[offsets]
+                bounds[where, 0] = listed[heads]
+                bounds[where, 1] = listed[heads + steps.lengths[episode[where]] - 1] + 1
+        if len(final):
+            if steps.metadata.features[camera]["dtype"] == "video":
+                frames[final] = stops[episode[final]]
+            else:
+                assert steps._finals is not None
+                record[final] = steps._final_records[camera][steps._finals.file[episode[final]]]
+                frames[final] = bounds[final, 0] = steps._finals.row[episode[final]]
+            bounds[final, 1] = frames[final] + 1
+        fields = {"record": record, "frame_index": frames, "episode": bounds}
+        fields["guard"] = np.full(len(frames), GUARD, np.int64)
+        return {name: self._shaped(values) for name, values in fields.items()}
+
+
+def task_texts(metadata: LeRobotMetadata, numbers: Ints) -> np.ndarray:
+    tasks = metadata.tasks
+    unlisted = (numbers < 0) | (numbers >= len(tasks)) | np.isin(numbers, metadata._unlisted_tasks)
+    if (unknown := numbers[unlisted]).size:
+        raise InvalidVideoError(
+            f"{metadata.root} has steps with the task_index {unknown[0]}, but meta/ lists no "
+            "such task. Restore the file of tasks."
+        )
+    return np.fromiter((tasks[number] for number in numbers.tolist()), object, len(numbers))

@@ -1,0 +1,1 @@
+"""`LeRobotDataset`: LeRobot's class, read by lazyclip. Its modules import LeRobot."""

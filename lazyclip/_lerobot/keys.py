@@ -1,0 +1,50 @@
+"""Where each of LeRobot's columns goes in a tensordict. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tensordict import NestedKey, unravel_key
+
+from lazyclip._lerobot.metadata import LeRobotMetadata
+from lazyclip._lerobot.transitions import Key
+from lazyclip.errors import UsageError
+
+_RENAMED = {"episode_index": "episode", "frame_index": "frame", "task": "language_instruction"}
+_CAMERAS = "observation.images."
+
+
+def all_names(metadata: LeRobotMetadata) -> list[str]:
+    return list(dict.fromkeys([*metadata.features, "episode_index", "frame_index", "task"]))
+
+
+def _default(name: str) -> Key:
+    if name.startswith(_CAMERAS):
+        return ("observation", "image", name.removeprefix(_CAMERAS))
+    return tuple(_RENAMED.get(name, name).split("."))
+
+
+def keys_for(names: Sequence[str], key_map: Mapping[str, NestedKey]) -> dict[str, Key]:
+    """The key of each name.
+
+    A tensor can't hold other keys, so beside `action`, `action.gripper` keeps its dot.
+    """
+    given = {name: unravel_key(key_map.get(name, _default(name))) for name in names}
+    keys = {name: (key,) if isinstance(key, str) else key for name, key in given.items()}
+    leaves = set(keys.values())
+    for name, key in keys.items():
+        depth = next((n for n in range(1, len(key)) if key[:n] in leaves), None)
+        if depth is not None and name not in key_map:
+            keys[name] = (*key[: depth - 1], ".".join(key[depth - 1 :]))
+    return keys
+
+
+def refuse_clashes(keys: Mapping[str, Key]) -> None:
+    owners = {key: name for name, key in keys.items()}
+    for name, key in keys.items():
+        for depth in range(1, len(key) + 1):
+            if (other := owners.get(key[:depth], name)) != name:
+                raise UsageError(
+                    f"The columns {name!r} and {other!r} both need the key {key[:depth]}. "
+                    "Move one with key_map=."
+                )

@@ -1,0 +1,1 @@
+"""Turns arrays into packets in segment files, and back into observations."""

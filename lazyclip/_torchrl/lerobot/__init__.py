@@ -1,0 +1,1 @@
+"""LeRobot datasets as tensordicts and replay buffers."""

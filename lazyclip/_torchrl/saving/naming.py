@@ -1,0 +1,50 @@
+"""Gives a tensordict's keys LeRobot's names. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from lazyclip._torchrl.saving.stored import Key
+from lazyclip._writing.episode import OBSERVATION, STATE, Keys, camera_name, column_name
+from lazyclip.errors import UsageError
+
+# The keys at which `load_lerobot` puts the dataset's own columns.
+OWN_KEYS = {
+    ("episode",): "episode_index",
+    ("frame",): "frame_index",
+    ("index",): "index",
+    ("timestamp",): "timestamp",
+    ("task_index",): "task_index",
+}
+
+
+def names_for(
+    cameras: Collection[Key], columns: Mapping[Key, np.ndarray], observed: Collection[Key]
+) -> dict[Key, str]:
+    names = {}
+    for key in cameras:
+        name = ".".join(key).removeprefix(OBSERVATION)
+        names[key] = camera_name(name.removeprefix("images.").removeprefix("image."))
+    for key, values in columns.items():
+        name = ".".join(key)
+        if key == ("observation",) and ("state",) not in columns and values.dtype != object:
+            name = STATE
+        elif key in observed:
+            name = OBSERVATION + name.removeprefix(OBSERVATION)
+        elif key in OWN_KEYS:
+            name = f"source.{name}"
+        names[key] = column_name(name, values.dtype == object)
+    owners: dict[str, Key] = {}
+    for key, name in names.items():
+        if (other := owners.setdefault(name, key)) != key:
+            raise UsageError(f"{other} and {key} would both be saved as {name}. Rename one.")
+    return names
+
+
+def keys_of(names: Mapping[Key, str]) -> Keys:
+    """What makes `load_lerobot` undo `names`. The dataset's own columns make way."""
+    found = {name: key for key, name in names.items()}
+    taken = {key[:1] for key in names}
+    return found | {name: ("lerobot", name) for key, name in OWN_KEYS.items() if key in taken}

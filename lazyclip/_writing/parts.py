@@ -1,0 +1,185 @@
+"""A part: one episode, encoded and waiting to be packed. It is what a resumed run need not redo.
+
+It is a zip archive, whose checksums cover each member. Only the version that wrote it reads it.
+"""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lazyclip._runtime.files import drafting
+from lazyclip._writing import columns, pixels
+from lazyclip._writing.coding import ClipEncoder, EncodingOptions, Packet, encode_depth
+from lazyclip._writing.columns import DEPTH, TEXT, VIDEO, Feature, Schema
+from lazyclip._writing.episode import Episode, FrameReader
+from lazyclip.errors import InvalidVideoError
+
+VERSION = 1
+_PROBES_PER_EPISODE, FEWEST_PROBES_PER_FRAME = 8192, 32
+
+
+class Summary(NamedTuple):
+    length: int
+    has_final: bool
+    schema: Schema
+    tasks: list[str]  # Each once, in order.
+    labels: dict[str, list[str]]
+    notes: list[str]
+    largest_bytes: int  # Of what it adds to any one file.
+
+
+def summary_from(fields: list[Any]) -> Summary:
+    """Undo what JSON does to a `Summary`."""
+    summary = Summary(*fields)
+    schema = [(name, Feature(f[0], f[1], tuple(f[2]))) for name, f in summary.schema]
+    return summary._replace(schema=tuple(schema))
+
+
+def probe_places(frames: int, feature: Feature) -> np.ndarray:
+    """`[frames, P]` pixels, whose values give the statistics and test the decoded frames."""
+    count = max(FEWEST_PROBES_PER_FRAME, _PROBES_PER_EPISODE // frames)
+    area = feature.shape[0] * feature.shape[1]
+    return np.random.default_rng(frames).integers(area, size=(frames, count), dtype=np.int32)
+
+
+def probe(block: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The `[N, P, C]` values of `[N, H, W, C]` frames."""
+    return block[(np.arange(len(block))[:, None], *np.divmod(places, block.shape[2]))]
+
+
+def checksums(block: np.ndarray) -> list[int]:
+    """Of each `[H, W, C]` frame, plane by plane, which is how frames are decoded."""
+    return [zlib.crc32(np.ascontiguousarray(frame.transpose(2, 0, 1)).data) for frame in block]
+
+
+class _CameraEncoder:
+    def __init__(
+        self, name: str, frames: FrameReader, options: EncodingOptions, threads: int
+    ) -> None:
+        self._name, self._frames, self._size = name, frames, options.size
+        self.first = frames.read(0, 1)
+        height, width, channels = self.first.shape[1:]
+        kind = VIDEO if self.first.dtype == np.uint8 else DEPTH
+        shape = (*(options.size or (height, width)), channels)
+        self.feature = Feature(kind, self.first.dtype.name, shape)
+        self._encoder = None
+        if kind == VIDEO:
+            self._encoder = ClipEncoder(options.setup(name, self.feature), threads)
+        self._exact = kind == DEPTH or options.crf_of(name) is None
+        self._places = probe_places(frames.length, self.feature)
+        self.probes = np.empty((*self._places.shape, channels), self.first.dtype)
+        self.checksums: list[int] = []
+        self.blocks: list[list[tuple[int, bool]]] = []  # The size and flag of each packet.
+
+    def encode(self, start: int, stop: int) -> bytes:
+        block = self._frames.read(start, stop)
+        if (block.shape, block.dtype) != ((stop - start, *self.first.shape[1:]), self.first.dtype):
+            raise InvalidVideoError(f"the frames of {self._name} change in size or kind")
+        if self._size and self._size != block.shape[1:3]:
+            block = pixels.resized(self._name, block, self._size)
+        self.probes[start:stop] = probe(block, self._places[start:stop])
+        if self._exact:
+            self.checksums += checksums(block)
+        if self._encoder:
+            packets = self._encoder.encode(block, stop == self._frames.length)
+        else:
+            packets = [(encode_depth(frame), True) for frame in block]
+        self.blocks.append([(len(data), is_keyframe) for data, is_keyframe in packets])
+        return b"".join(data for data, _ in packets)
+
+
+def write_part(
+    path: Path,
+    episode: Episode,
+    options: EncodingOptions,
+    threads: int,
+    advance: Callable[[float], object],
+) -> Summary:
+    """`advance` gets the share of the episode that each block is."""
+    episode.check()
+    rows = episode.length + episode.has_final
+    cameras = {
+        name: _CameraEncoder(name, f, options, threads) for name, f in episode.cameras.items()
+    }
+    features = {name: camera.feature for name, camera in cameras.items()}
+    step = pixels.block_length(sum(camera.first.nbytes for camera in cameras.values()))
+    with drafting(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+
+        def put(member: str, values: np.ndarray) -> None:
+            with archive.open(member, "w", force_zip64=True) as file:
+                np.save(file, values)
+
+        for number, start in enumerate(range(0, rows, step)):
+            stop = min(rows, start + step)
+            for name, camera in cameras.items():
+                archive.writestr(f"frames/{name}/{number}", camera.encode(start, stop))
+            advance((stop - start) / rows)
+        tasks = (
+            [episode.tasks] * episode.length if isinstance(episode.tasks, str) else episode.tasks
+        )
+        details: dict[str, Any] = {"tasks": tasks, "text": {}, "blocks": {}, "checksums": {}}
+        sizes = {"table": 0}
+        for name, camera in cameras.items():
+            put(f"values/{name}", camera.probes)
+            details["blocks"][name], details["checksums"][name] = camera.blocks, camera.checksums
+            file = name if camera.feature.kind == VIDEO else "table"
+            sizes[file] = sizes.get(file, 0) + sum(n for block in camera.blocks for n, _ in block)
+        for name, given in episode.columns.items():
+            values, features[name] = columns.stored(name, given)
+            sizes["table"] += values.nbytes
+            if features[name].kind == TEXT:
+                details["text"][name] = values.tolist()
+            else:
+                put(f"values/{name}", values)
+        summary = Summary(
+            episode.length,
+            episode.has_final,
+            tuple(features.items()),
+            list(dict.fromkeys(tasks)),
+            episode.labels,
+            episode.notes,
+            max(sizes.values()),
+        )
+        archive.writestr("details", json.dumps(details))
+        archive.writestr("summary", json.dumps(summary))
+    return summary
+
+
+def read_summary(path: Path) -> Summary | None:
+    """None if there is no whole part."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return None if archive.testzip() else summary_from(json.loads(archive.read("summary")))
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return None
+
+
+class EncodedEpisode:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive, details = archive, json.loads(archive.read("details"))
+        self.tasks: list[str] = details["tasks"]
+        self.text: dict[str, list[str]] = details["text"]
+        self.checksums: dict[str, list[int]] = details["checksums"]  # Empty for lossy video.
+        self._blocks: dict[str, list[list[tuple[int, bool]]]] = details["blocks"]
+
+    def values(self, name: str) -> Any:
+        """A column's numbers, or a camera's probes. None if the episode has no such column."""
+        try:
+            with self._archive.open(f"values/{name}") as file:
+                return np.lib.format.read_array(file)
+        except KeyError:
+            return None
+
+    def packets(self, camera: str) -> Iterator[Packet]:
+        for number, block in enumerate(self._blocks[camera]):
+            data, start = self._archive.read(f"frames/{camera}/{number}"), 0
+            for size, is_keyframe in block:
+                yield data[start : start + size], is_keyframe
+                start += size

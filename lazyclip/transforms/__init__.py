@@ -1,1 +1,0 @@
-"""TorchRL adapters. Internal: import the public names from `lazyclip`."""

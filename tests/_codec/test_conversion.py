@@ -1,0 +1,82 @@
+"""Colour conversion gives the frames that playback gives, under every version of PyAV."""
+
+import platform
+
+import av
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+
+from lazyclip import BackendError, DecodeVideoTransform, VideoClipRef
+from lazyclip._codec import compat
+from tests.numbered import TESTS, play
+
+PIXELS = TESTS / "data" / "pixels"
+STORED = dict(np.load(PIXELS / "expected.npz"))
+# FFmpeg's routines for other processors round differently.
+SLACK = 0 if platform.machine() == "x86_64" else 3
+
+
+def distance(frames, name):
+    assert frames.shape == STORED[name].shape
+    return np.abs(frames.numpy().astype(int) - STORED[name]).max()
+
+
+@pytest.mark.parametrize("name", STORED)
+@pytest.mark.parametrize("backend", ["auto", "pyav"])
+def test_frames_equal_the_stored_pixels(name, backend):
+    try:
+        ref = VideoClipRef.from_file(PIXELS / name)
+    except BackendError as refusal:
+        assert name == "new_extradata.flv" and not compat.HAS_SIDE_DATA and "PyAV" in str(refusal)
+        return
+
+    assert distance(ref.decode(backend=backend), name) <= SLACK
+    assert distance(torch.stack([frame.decode(backend=backend) for frame in ref]), name) <= SLACK
+
+
+# PyAV 17 and later place 10-bit chroma by a tag, which lazyclip and torchcodec ignore.
+@pytest.mark.parametrize("name", sorted(set(STORED) - {"bt2020_10bit.mp4"}))
+def test_the_player_that_other_tests_compare_with_gives_the_stored_pixels(name):
+    assert distance(play(PIXELS / name), name) <= SLACK
+
+
+def write_noise(path, pix_fmt, size, colorspace=2, color_range=0):
+    rng = np.random.default_rng(0)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264rgb" if pix_fmt == "rgb24" else "libx264", rate=30)
+        context = stream.codec_context
+        (context.height, context.width), context.pix_fmt = size, pix_fmt
+        if pix_fmt != "rgb24":
+            context.colorspace, context.color_range = colorspace, color_range
+        for _ in range(5):
+            noise = rng.integers(256, size=(*size, 3), dtype=np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(noise, format="rgb24")))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize("size", [(2, 16), (18, 48), (84, 84), (30, 40), (130, 144)])
+@pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuv422p", "rgb24"])
+@pytest.mark.parametrize("backend", ["auto", "pyav"])
+def test_every_colour_space_and_width_equals_playback(tmp_path, pix_fmt, size, backend):
+    colours = [(2, 0), (1, 1), (1, 2), (6, 2), (9, 1)]
+    paths = [write_noise(tmp_path / f"{s}{r}.mp4", pix_fmt, size, s, r) for s, r in colours]
+    expected = torch.cat([play(path) for path in paths])
+    # Rows are written out of order, so a write past one row's end would spoil a finished one.
+    order = torch.randperm(len(expected))
+
+    decoded = VideoClipRef.from_files(paths)[order].decode(backend=backend)
+
+    assert torch.equal(decoded, expected[order])
+
+
+@pytest.mark.parametrize("dtypes", [(torch.uint8, torch.float32), (torch.int16, torch.uint8)])
+def test_a_frame_wanted_in_two_dtypes(episodes, dtypes):
+    a, b = (VideoClipRef.from_file(episodes[0], dtype=dtype) for dtype in dtypes)
+
+    batch = DecodeVideoTransform(in_keys=["a", "b"])(TensorDict(a=a, b=b))
+
+    for key, dtype in zip("ab", dtypes, strict=True):
+        torch.testing.assert_close(batch[key], play(episodes[0]).to(dtype), rtol=0, atol=0)
