@@ -92,7 +92,7 @@ class _Nal(Inspector):
             position = 0
             while position + width < end:
                 start = position + width
-                position = start + int.from_bytes(data[position:start])
+                position = start + int.from_bytes(data[position:start], "big")
                 if position > end or (position == start and any(data[start:])):
                     raise ValueError
                 if position == start:  # Only padding is left.
@@ -116,7 +116,8 @@ class _Nal(Inspector):
                 del self._sets[next(iter(self._sets))]
             width = self._length_bytes
             self.headers = b"".join(
-                (len(kept).to_bytes(width) if width else b"\0\0\0\1") + kept for kept in self._sets
+                (len(kept).to_bytes(width, "big") if width else b"\0\0\0\1") + kept
+                for kept in self._sets
             )
 
     def _slice(self, data: bytes, start: int, stop: int, key: bool) -> int | None:

@@ -45,7 +45,7 @@ def flv_descriptions(source: ByteSource) -> int:
     with source.open() as file:
         is_flv = file.read(13).startswith(b"FLV")
         while is_flv and len(header := file.read(11)) == 11:
-            body = file.read(int.from_bytes(header[1:4]) + 4).ljust(2)
+            body = file.read(int.from_bytes(header[1:4], "big") + 4).ljust(2)
             # A sequence header, in the enhanced layout or in H.264's own.
             starts = body[0] & 0x8F == 0x80 or (body[0] & 0x8F == 7 and not body[1])
             if header[0] == 9 and starts:
@@ -63,9 +63,9 @@ def _ebml_element(source: ByteSource, position: int) -> tuple[int, int, int | No
     if len(data) < id_bytes + size_bytes:
         return None
     mask = (1 << 7 * size_bytes) - 1
-    length = int.from_bytes(data[id_bytes : id_bytes + size_bytes]) & mask
+    length = int.from_bytes(data[id_bytes : id_bytes + size_bytes], "big") & mask
     start = position + id_bytes + size_bytes
-    return int.from_bytes(data[:id_bytes]), start, None if length == mask else length
+    return int.from_bytes(data[:id_bytes], "big"), start, None if length == mask else length
 
 
 def matroska_is_cut(source: ByteSource, size: int) -> bool:
@@ -123,7 +123,7 @@ def transport_stream_ending(source: ByteSource, size: int, pid: int) -> tuple[bo
     if len(packets[-1]) == _TS_PACKET:
         return False, False
     for packet in reversed(packets):
-        if len(packet) >= 4 and int.from_bytes(packet[1:3]) & 0x1FFF == pid:
+        if len(packet) >= 4 and int.from_bytes(packet[1:3], "big") & 0x1FFF == pid:
             if len(packet) < _TS_PACKET:
                 return True, not packet[1] & 0x40  # Harmless if it starts a new frame.
             return True, not packet[3] & 0x20  # A frame's last packet is padded.

@@ -35,7 +35,7 @@ class TrackFacts(NamedTuple):
 def _header(data: bytes | memoryview, room: int) -> tuple[bytes, int, int]:
     """A box's type, and where its content starts and stops."""
     length, kind = struct.unpack_from(">I4s", data)
-    start, stop = (16, int.from_bytes(data[8:16])) if length == 1 else (8, length)
+    start, stop = (16, int.from_bytes(data[8:16], "big")) if length == 1 else (8, length)
     return kind, start, stop if stop >= start else room
 
 
@@ -84,7 +84,7 @@ def _after_dates(header: memoryview) -> int:
 
 
 def _columns(box: memoryview, dtype: str, count: int = 1) -> Ints:
-    rows = int.from_bytes(box[4:8])
+    rows = int.from_bytes(box[4:8], "big")
     return np.frombuffer(box, dtype, rows * count, 8).astype(np.int64).reshape(-1, count).T
 
 
@@ -115,7 +115,9 @@ def track(
         tables = _inside(box, b"mdia", b"minf", b"stbl")
         timescale = _after_dates(_inside(box, b"mdia")[b"mdhd"])
         descriptions, samples = tables[b"stsd"][4:8], tables[b"stsz"][8:12]
-        found = TrackFacts(timescale, int.from_bytes(descriptions), int.from_bytes(samples))
+        found = TrackFacts(
+            timescale, int.from_bytes(descriptions, "big"), int.from_bytes(samples, "big")
+        )
         if b"mvex" in _inside(movie) or found.descriptions != 1 or not timescale:
             return found
         top_level, size = list(islice(boxes(source), _MOST_PLAIN_BOXES)), source.stamp().size

@@ -46,7 +46,7 @@ class RangeCache:
     def _find(self, file: BinaryIO, name: object) -> tuple[bytes, int, list[bytes]]:
         """The block's key, where its set starts, and the keys that the set holds."""
         key = hashlib.blake2b(ascii(name).encode(), digest_size=_KEY_BYTES).digest()
-        base = int.from_bytes(key[:8]) % self._sets * self._set_bytes
+        base = int.from_bytes(key[:8], "big") % self._sets * self._set_bytes
         file.seek(base)
         keys = file.read(self._ways * _KEY_BYTES).ljust(self._ways * _KEY_BYTES, b"\0")
         return key, base, [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]

@@ -86,8 +86,7 @@ class Store:
 
         async def bounded() -> None:
             try:
-                async with asyncio.timeout(limit):
-                    outcome.put(await request())
+                outcome.put(await asyncio.wait_for(request(), limit))
             except Exception as error:
                 outcome.put(error)
 

@@ -20,7 +20,7 @@ _COMMANDS = (demo, inspect, verify, preview, optimize, convert, prune, lerobot_t
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="lazyclip", description="Video in place of pixels in TorchRL replay buffers."
+        prog="lazyclip", description="Video in place of pixels in replay buffers."
     )
     parser.add_argument("--version", action="version", version=f"lazyclip {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # As after `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
-        except (LazyClipError, OSError, MemoryError, av.FFmpegError) as error:
+        except (LazyClipError, ImportError, OSError, MemoryError, av.FFmpegError) as error:
             _say(f"error: {str(error) or 'out of memory'}")
             return 1
         except KeyboardInterrupt:

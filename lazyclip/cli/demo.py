@@ -11,12 +11,11 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
 import torch
-from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
 
 from lazyclip._codec import geometry
 from lazyclip._codec.base import Picture
@@ -28,10 +27,8 @@ from lazyclip._reference import sheet
 from lazyclip._runtime.threads import default_threads
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
-from lazyclip._torchrl.decode import DecodeVideoTransform
 from lazyclip.cli.units import size_text
 from lazyclip.errors import DamagedVideoError
-from lazyclip.ref import VideoClipRef
 
 _EPISODES, _STEPS, _SIDE = 6, 150, 224
 _BITS = 14  # Each made-up frame shows its step number, in a strip of this many squares.
@@ -47,7 +44,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logging.getLogger("torchrl").setLevel(logging.WARNING)
     sheet.check_target(arguments.output, arguments.videos)
     if arguments.videos:
         _demonstrate(arguments.videos, arguments.output, numbered=False)
@@ -86,6 +82,14 @@ def _painted_steps(pixels: torch.Tensor) -> torch.Tensor:
 
 
 def _demonstrate(paths: list[str], output: Path, numbered: bool) -> None:
+    from lazyclip._torchrl.decode import DecodeVideoTransform  # First, as it says what to install.
+    from lazyclip.ref import VideoClipRef
+
+    # isort: split
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
+
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     ref = VideoClipRef.from_files(paths)
     videos = [catalog.describe(path)[1] for path in paths]
     lengths = torch.tensor([video.length() for video in videos])
@@ -146,7 +150,7 @@ def _frame_bytes(picture: Picture) -> int:
     return picture.channels * picture.height * picture.width * np.dtype(picture.dtype).itemsize
 
 
-def _equals_playback(batch: TensorDict, videos: list[Video]) -> bool:
+def _equals_playback(batch: Any, videos: list[Video]) -> bool:
     """Compare with FFmpeg's own demuxer and decoder, which use no index."""
     frames = batch["frame"].frame_index
     for episode in batch["episode"].unique().tolist():

@@ -8,11 +8,10 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from lazyclip._io import paths
 from lazyclip._io.progress import progress
@@ -22,6 +21,9 @@ from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.settings import cache_root
 from lazyclip._runtime.threads import using_cores
 from lazyclip.errors import BackendError, UsageError
+
+if TYPE_CHECKING:
+    from tensordict import NestedKey, TensorDict, TensorDictBase
 
 # Enough for a batch that lands on one dying node after another, and finite for one that kills.
 _RETRIES = 5
@@ -70,6 +72,8 @@ class _DecoderActor:
 
     def decode(self, batch: TensorDictBase) -> tuple[Any, dict[NestedKey, np.ndarray]]:
         """Large tensors go as arrays, which Ray puts in shared memory without pickling them."""
+        from tensordict import TensorDict
+
         with _acting_for(self._settings, self._cores):
             batch = self._transform(batch)
         if not isinstance(batch, TensorDict):
@@ -80,7 +84,7 @@ class _DecoderActor:
 
 def _large_tensors(batch: TensorDict, *parents: str) -> Iterator[tuple[NestedKey, torch.Tensor]]:
     for name, value in batch.items():
-        if isinstance(value, TensorDict):
+        if type(value) is type(batch):
             yield from _large_tensors(value, *parents, name)
         elif type(value) is torch.Tensor and value.is_cpu and value.dtype in _NUMPY_DTYPES:
             plain = not value.is_nested and not value.requires_grad
@@ -164,7 +168,7 @@ class RayDecoderPool:
         for actor in actors if ray.is_initialized() else ():
             ray.kill(actor)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> RayDecoderPool:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -218,7 +222,8 @@ def index_on_ray(
     try:
         with progress("Indexing", len(names), "file") as advance:
             for future in futures:
-                lengths += (found := ray.get(future))
+                found = ray.get(future)
+                lengths += found
                 advance(len(found))
     except BaseException:
         for future in futures:
