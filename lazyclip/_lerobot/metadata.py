@@ -18,7 +18,7 @@ from lazyclip._index.index import Ints
 from lazyclip._io import files, paths
 from lazyclip._io.locate import exists, list_files, open_source
 from lazyclip._io.progress import for_each_file
-from lazyclip._lerobot import hub
+from lazyclip._lerobot import hub, statistics
 from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError, VideoNotFoundError
@@ -394,21 +394,15 @@ def _tensors(stats: dict[str, Any], path: str) -> Stats:
 
 def _pooled(episodes: list[dict[str, Any]]) -> dict[str, Any]:
     """The statistics of all steps, from those of each episode."""
-    pooled = {}
-    for column in dict.fromkeys(column for episode in episodes for column in episode):
-        entries = [episode[column] for episode in episodes if column in episode]
-        low, high, mean, std, count = (
-            np.array([entry[name] for entry in entries], np.float64)
-            for name in ("min", "max", "mean", "std", "count")
-        )
-        centre = np.average(mean, 0, count.ravel())
-        pooled[column] = {
-            "min": low.min(0),
-            "max": high.max(0),
-            "mean": centre,
-            "std": np.sqrt(np.average(std**2 + (mean - centre) ** 2, 0, count.ravel())),
-            "count": count.sum(0),
-        }
+    parts: dict[str, list[statistics.Statistics]] = {}
+    for episode in episodes:
+        for column, entry in episode.items():
+            part = {name: np.array(entry[name], float) for name in ("min", "max", "mean", "std")}
+            part["finite"] = np.full_like(part["mean"], np.ravel(entry["count"])[0])
+            parts.setdefault(column, []).append(part)
+    pooled = {column: statistics.pooled(*own) for column, own in parts.items()}
+    for entry in pooled.values():
+        entry["count"] = entry.pop("finite").ravel()[:1]
     return pooled
 
 

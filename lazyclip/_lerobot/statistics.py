@@ -1,85 +1,52 @@
-"""Statistics of a buffer's episodes, as its batches give them."""
+"""LeRobot's statistics of a feature, over its finite values. Pure."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import numpy as np
-import torch
-from tensordict import TensorDict
 
-from lazyclip._decode.reader import Reader
-from lazyclip._index.index import Ints
-from lazyclip._lerobot.dataset import Dataset
-from lazyclip._lerobot.mixture import Mixture
-from lazyclip._lerobot.selection import BOOKKEEPING, Selection, as_value
-from lazyclip._reference.rows import References
+Statistics = dict[str, np.ndarray]
 
-_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_NAMES = ("min", "max", "mean", "std", *_QUANTILES)
-_FRAMES, _FRAMES_AT_ONCE, _SAMPLES_ACROSS = 512, 16, 64
-_VALUES_AT_ONCE = 1 << 26
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_RANKS = {"min": 0.0, "max": 1.0} | QUANTILES
+# A dataset's quantiles are exact if a feature has no more values than this.
+_SAMPLE_VALUES = 1 << 22
 
 
-def statistics_of(mixture: Mixture, selection: Selection) -> TensorDict:
-    steps, found = selection.steps, TensorDict()
-    episodes = np.unique(selection.runs.episode)
-    for name in selection.stored:
-        key = selection.keys[name]
-        if name in steps.cameras:
-            values, count = _of_camera(steps, episodes, name)
-        elif name in (*BOOKKEEPING, "episode_index", "frame_index", "task"):
-            continue
-        else:
-            first = selection.entry(steps.at(episodes[:1], np.zeros(1, np.int64)), key)
-            if first.dtype == object:
-                continue
-            count, shape = int(steps.lengths[episodes].sum()), first.shape[1:]
-            values = _of_column(steps, episodes, name, count, math.prod(shape))
-            if (widest := mixture.shape_of(key)) not in (None, shape):
-                # Padding is zeros, and normalising must not divide by its spread.
-                shape, width = widest, values.shape[1]
-                values = np.pad(values, [(0, 0), (0, shape[0] - width)])
-                values[_NAMES.index("std"), width:] = 1
-            values = values.reshape(-1, *shape)
-        entry = dict(zip(_NAMES, torch.from_numpy(values.astype(np.float32)), strict=True))
-        found.set(key, TensorDict(entry | {"count": torch.tensor([count])}))
-    return found
+def describe(values: np.ndarray) -> Statistics:
+    """Of each column of `[N, D]`. "finite" counts the values used; with none, all figures are 0."""
+    columns = np.array(values.T, np.float64, order="C")
+    finite = np.isfinite(columns)
+    count = finite.sum(1)
+    columns[~finite] = np.nan
+    columns[count == 0] = 0
+    moments = {"mean": np.nanmean(columns, 1), "std": np.nanstd(columns, 1), "finite": count}
+    ranked = np.nanquantile(columns, list(_RANKS.values()), axis=1, overwrite_input=True)
+    return moments | dict(zip(_RANKS, ranked, strict=True))
 
 
-def _summary(values: np.ndarray) -> list[Any]:
-    values = values.astype(np.float64)
-    moments = [values.min(), values.max(), values.mean(), values.std()]
-    return [*moments, *np.quantile(values, list(_QUANTILES.values()), overwrite_input=True)]
+def pooled(*parts: Statistics | None) -> Statistics:
+    """The moments and extremes of several sets of rows together."""
+    given = [part for part in parts if part is not None]
+    low, high, means, stds, counts = (
+        np.array([part[name] for part in given]) for name in ("min", "max", "mean", "std", "finite")
+    )
+    count = counts.sum(0)
+    shares = counts / np.maximum(count, 1)
+    mean = (shares * means).sum(0)
+    variance = (shares * (stds**2 + (means - mean) ** 2)).sum(0)
+    used = (counts > 0) | (count == 0)
+    return {
+        "min": np.where(used, low, np.inf).min(0),
+        "max": np.where(used, high, -np.inf).max(0),
+        "mean": mean,
+        "std": np.sqrt(variance),
+        "finite": count,
+    }
 
 
-def _of_column(steps: Dataset, episodes: Ints, name: str, count: int, width: int) -> np.ndarray:
-    summaries = []
-    stride = max(1, _VALUES_AT_ONCE // count)
-    for start in range(0, width, stride):
-        pieces = [
-            steps.at(*chunk).column(name).reshape(-1, width)[:, start : start + stride].T.copy()
-            for chunk in steps.chunks(episodes)
-        ]
-        summaries += [_summary(values) for values in np.concatenate(pieces, 1)]
-    return np.array(summaries).T.reshape(len(_NAMES), width)
-
-
-def _of_camera(steps: Dataset, episodes: Ints, camera: str) -> tuple[np.ndarray, int]:
-    """From a grid of samples in evenly spaced frames, so that they are in the frames' own unit."""
-    stops = np.cumsum(steps.lengths[episodes])
-    positions = np.linspace(0, stops[-1] - 1, min(_FRAMES, stops[-1])).round().astype(np.int64)
-    places = stops.searchsorted(positions, "right")
-    rows = positions - stops[places] + steps.lengths[episodes[places]]
-    references = as_value(steps.at(episodes[places], rows).references(camera))
-    reader, samples = Reader(), []
-    for some in references.split(_FRAMES_AT_ONCE):
-        # A request for each frame, since files may differ in size.
-        for frame in reader.read(
-            [References.of(one).request(torch.float32) for one in some.split(1)]
-        ):
-            stride = max(1, max(frame.shape[2:]) // _SAMPLES_ACROSS)
-            samples.append(frame[0, :, ::stride, ::stride].flatten(1).clone())
-    summaries = [_summary(channel) for channel in torch.cat(samples, 1).numpy()]
-    return np.array(summaries).T[..., None, None], len(positions)
+def sample(values: np.ndarray, total_rows: int, seed: int) -> np.ndarray:
+    """Rows of `[N, D]` for the dataset's quantiles, each of its `total_rows` as likely as any."""
+    chance = max(1000, _SAMPLE_VALUES // values.shape[1]) / total_rows
+    if chance >= 1:
+        return values
+    return values[np.random.default_rng(seed).random(len(values)) < chance]

@@ -14,7 +14,7 @@ from lazyclip._io.paths import PathLike
 from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._lerobot.mixture import Mixture
 from lazyclip._lerobot.selection import Selection
-from lazyclip._lerobot.statistics import statistics_of
+from lazyclip._lerobot.selection_stats import statistics_of
 from lazyclip._lerobot.transitions import check_options
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.versions import refuse_newer
