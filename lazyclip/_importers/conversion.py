@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazyclip._importers.source import SourceDataset, by_number, reading
+from lazyclip._importers.source import SourceDataset, reading
+from lazyclip._io.names import natural_key
 from lazyclip._writing import columns, pixels
 from lazyclip._writing.episode import ACTION, OBSERVATION, STATE, Entry, Episode, FrameReader
 from lazyclip.errors import InvalidVideoError, UsageError
@@ -84,7 +85,7 @@ def action_columns(
     choices = [name for name, values in sample.columns.items() if values.dtype != object]
     if asked:
         return columns.chosen("action", asked, choices)
-    parts = sorted((name for name in choices if name.startswith("action.")), key=by_number)
+    parts = sorted((name for name in choices if name.startswith("action.")), key=natural_key)
     if found := [ACTION] if ACTION in choices else parts or _matching(source.action, choices):
         return found
     raise UsageError(

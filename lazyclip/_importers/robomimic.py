@@ -10,7 +10,8 @@ import numpy as np
 
 from lazyclip._importers import hdf5
 from lazyclip._importers.arrays import LazyArray, add_column, add_extra, add_observation, text
-from lazyclip._importers.source import FLIP, SHIFT, Reading, SourceDataset, by_number, stamp
+from lazyclip._importers.source import FLIP, SHIFT, Reading, SourceDataset, stamp
+from lazyclip._io.names import natural_key
 from lazyclip._writing.episode import Entry, Episode
 
 _RENAMED = {"actions": "action", "rewards": "next.reward", "dones": "next.done"}
@@ -42,7 +43,7 @@ def find(path: Path, _: Reading) -> SourceDataset | None:
 
 
 def _demos(data: Any) -> list[str]:
-    return sorted((name for name in data if name.startswith("demo")), key=by_number)
+    return sorted((name for name in data if name.startswith("demo")), key=natural_key)
 
 
 def _is_libero(data: Any) -> bool:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lazyclip._io.names import natural_key
 from lazyclip._writing.episode import Entry
 from lazyclip.errors import BackendError, InvalidVideoError, UsageError
 
@@ -51,12 +51,6 @@ def library(name: str) -> Any:
         ) from error
 
 
-def by_number(name: object) -> list[Any]:
-    """A key that sorts `demo_2` before `demo_10`."""
-    pieces = re.split(r"([0-9]+)", str(name))
-    return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)]
-
-
 def stamp(*files: Path) -> str:
     found = [(file.name, file.stat()) for file in files if file.exists()]
     return ascii([(name, info.st_size, info.st_mtime_ns) for name, info in found])
@@ -65,7 +59,7 @@ def stamp(*files: Path) -> str:
 def files_under(folder: Path, pattern: str = "*") -> list[Path]:
     """In order of number, without hidden ones, such as the `._` files that macOS leaves."""
     visible = (p for p in folder.rglob(pattern) if "/." not in f"/{p.relative_to(folder)}")
-    return sorted((path for path in visible if not path.is_dir()), key=by_number)
+    return sorted((path for path in visible if not path.is_dir()), key=natural_key)
 
 
 def only(found: Sequence[Path], kind: str) -> Path | None:

@@ -16,12 +16,12 @@ from lazyclip._importers.source import (
     SHIFT,
     Reading,
     SourceDataset,
-    by_number,
     files_under,
     library,
     only,
     stamp,
 )
+from lazyclip._io.names import natural_key
 from lazyclip._writing import pixels
 from lazyclip._writing.episode import Entry, Episode
 from lazyclip.errors import InvalidVideoError, LazyClipError
@@ -68,7 +68,7 @@ def find(path: Path, _: Reading) -> SourceDataset | None:
     root, has = opened
     codecs = ["imagecodecs_jpeg2k", "imagecodecs_jpegxl"]
     library("imagecodecs.numcodecs").register_codecs(codecs, verbose=False)
-    members = sorted(root["data"].members(max_depth=None), key=lambda pair: by_number(pair[0]))
+    members = sorted(root["data"].members(max_depth=None), key=lambda pair: natural_key(pair[0]))
     arrays = {name.replace("/", "."): m for name, m in members if getattr(m, "shape", None)}
     bounds = [0, *root["meta/episode_ends"][:].tolist()]
     for name, array in arrays.items():
