@@ -6,7 +6,10 @@
  * it, and explains what is wrong. */
 
 /* No "#" formats, and no Py_RETURN_NONE: with a later Python's headers they fail on 3.11. */
+#include <patchlevel.h>
+#if PY_VERSION_HEX >= 0x030B0000  /* Before that, the stable ABI has no Py_buffer. */
 #define Py_LIMITED_API 0x030B0000
+#endif
 #include <Python.h>
 #include <errno.h>
 #include <fcntl.h>
