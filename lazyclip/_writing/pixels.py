@@ -9,10 +9,11 @@ from collections.abc import Callable
 import numpy as np
 
 from lazyclip._codec import geometry
+from lazyclip._observations import pictures
 from lazyclip._writing.episode import FrameReader
 from lazyclip.errors import UsageError
 
-_SMALLEST_SIDE = 16
+_SMALLEST_SIDE = 16  # A smaller picture is more likely a table, unless its key is named a camera.
 _BLOCK_BYTES = 8 << 20
 _LABELS = re.compile(r"(?<![a-z])(seg|segmentation|mask|label)s?(?![a-z])")
 
@@ -33,14 +34,10 @@ def is_never_blended(name: str) -> bool:
 
 def is_camera(name: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
     """Whether rows of this shape are frames: `[H, W]`, `[H, W, C]` or `[C, H, W]`."""
-    if len(shape) == 2:
-        sides, channels = shape, 1
-    elif len(shape) == 3:
-        sides, channels = (shape[:2], shape[2]) if shape[2] in (1, 3) else (shape[1:], shape[0])
-    else:
+    axes = pictures.axes(shape)
+    if axes is None or min(shape[axes.height], shape[axes.width]) < _SMALLEST_SIDE:
         return False
-    if min(sides) < _SMALLEST_SIDE or channels not in (1, 3):
-        return False
+    channels = 1 if axes.channels is None else shape[axes.channels]
     if dtype.kind == "f":
         return len(shape) == 3 or is_depth(name)
     return dtype.kind == "u" and (dtype.itemsize == 1 or (dtype.itemsize, channels) == (2, 1))
@@ -49,7 +46,8 @@ def is_camera(name: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
 def channels_last(block: np.ndarray) -> np.ndarray:
     if block.ndim == 3:
         return block[..., None]
-    return block if block.shape[3] in (1, 3) else np.moveaxis(block, 1, 3)
+    is_last = pictures.axes(block.shape[1:]) == pictures.CHANNELS_LAST
+    return block if is_last else np.moveaxis(block, 1, 3)
 
 
 def resized(name: str, block: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -99,7 +97,8 @@ def _levels(name: str, block: np.ndarray, scale: int) -> np.ndarray:
         levels = np.rint(scaled).astype(np.uint8)
     # A level divided by 255, and one multiplied by 1/255, can differ in their last bits.
     slack = 0 if scale == 1 else 2 * scale * np.finfo(np.float16 if block.itemsize < 4 else "f").eps
-    if not (fits := np.abs(scaled - levels) <= min(slack, 0.25)).all():
+    fits = np.abs(scaled - levels) <= min(slack, 0.25)
+    if not fits.all():
         raise UsageError(
             f"{name} has float frames with values such as {block[~fits][0]:.7g}. Video holds 256 "
             "levels, so floats must be whole numbers from 0 to 255, or those divided by 255. "

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lazyclip._io import paths
 from lazyclip._io.locate import list_files, open_source
+from lazyclip._observations import pictures
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip.errors import InvalidVideoError, LazyClipError, UsageError, VideoAccessError
 
@@ -128,5 +129,5 @@ def rgb(picture: Any, label: str) -> NDArray[np.uint8]:
 
 def channels_first(frames: Any, channels: tuple[int, ...]) -> bool:
     """Whether the shape ends in `C, H, W`. If it could be either, a tensor's does."""
-    first, last = frames.shape[-3] in channels, frames.shape[-1] in channels
-    return first and (not last or isinstance(frames, torch.Tensor))
+    prefer: Any = "first" if isinstance(frames, torch.Tensor) else "last"
+    return pictures.axes(frames.shape[-3:], prefer, channels) == pictures.CHANNELS_FIRST
