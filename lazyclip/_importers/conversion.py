@@ -39,10 +39,7 @@ class Conversion(NamedTuple):
         episode.check()
         columns.join(episode, ACTION, self.action)
         columns.join(episode, STATE, self.state)
-        tasks = (
-            [episode.tasks] * episode.length if isinstance(episode.tasks, str) else episode.tasks
-        )
-        episode.tasks = self.task or [task or self.fallback_task for task in tasks]
+        episode.tasks = self.task or [task or self.fallback_task for task in episode.step_tasks()]
         if self.shift_rows:
             _shift(episode)
         for name, frames in episode.cameras.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import zipfile
 from collections.abc import Callable
 from functools import partial
@@ -22,10 +23,12 @@ from lazyclip._importers.source import (
     stamp,
 )
 from lazyclip._io.names import natural_key
+from lazyclip._reference.build import nearest_frames
+from lazyclip._sources import catalog
 from lazyclip._writing import pixels
 from lazyclip._writing.episode import Entry, Episode
-from lazyclip.errors import InvalidVideoError, LazyClipError
-from lazyclip.ref import VideoClipRef
+from lazyclip._writing.video import read_frames
+from lazyclip.errors import BackendError, InvalidVideoError, LazyClipError
 
 _ENDS = "meta/episode_ends/"
 _NOT_OBSERVED = {"action": "action", "timestamp": "timestamp", "stage": "stage"}
@@ -41,13 +44,22 @@ _NO_ACTION = (
 )
 
 
+def _zarr() -> Any:
+    if sys.version_info < (3, 11) or library("zarr").__version__.startswith("2."):
+        raise BackendError(
+            "Reading Zarr needs zarr 3, and so Python 3.11 or later. Convert in an environment "
+            'of its own, with `pip install ".[convert]"`. The result opens in this one.'
+        )
+    return library("zarr")
+
+
 def _open(path: Path) -> tuple[Any, Callable[[str], bool]] | None:
     """The root group, and a test of whether the store has a key."""
     if path.is_dir():
         if not (path / _ENDS).is_dir():
             return None
-        store = library("zarr").storage.LocalStore(path, read_only=True)
-        return library("zarr").open_group(store, mode="r"), lambda key: (path / key).exists()
+        store = _zarr().storage.LocalStore(path, read_only=True)
+        return _zarr().open_group(store, mode="r"), lambda key: (path / key).exists()
     if not zipfile.is_zipfile(path):
         return None
     with zipfile.ZipFile(path) as archive:
@@ -56,8 +68,8 @@ def _open(path: Path) -> tuple[Any, Callable[[str], bool]] | None:
     tops = sorted({name.partition(_ENDS)[0] for name in names if _ENDS in name}, key=len)
     if not tops:
         return None
-    store = library("zarr").storage.ZipStore(path, mode="r")
-    return library("zarr").open_group(store, mode="r", path=tops[0]), names.__contains__
+    store = _zarr().storage.ZipStore(path, mode="r")
+    return _zarr().open_group(store, mode="r", path=tops[0]), names.__contains__
 
 
 def find(path: Path, _: Reading) -> SourceDataset | None:
@@ -139,7 +151,10 @@ def _absent_chunk(array: Any, has: Callable[[str], bool], start: int, stop: int)
 def _add_video(episode: Episode, path: Path, times: np.ndarray) -> None:
     """A video starts with its episode. Each row takes the frame nearest to its time."""
     try:
-        ref = VideoClipRef.from_timestamps(path, times - times[0])
+        _, video = catalog.describe(path)
+        frames = nearest_frames(video.index.seconds(), times - times[0], None, str(path))
     except LazyClipError as error:
         raise InvalidVideoError(str(error)) from error
-    add_camera(episode, f"camera_{path.stem}", len(times), lambda a, b: ref[a:b].decode().numpy())
+    add_camera(
+        episode, f"camera_{path.stem}", len(times), lambda a, b: read_frames(video, frames[a:b])
+    )

@@ -1,33 +1,26 @@
-"""Turns a camera's frames into packets or images, and packets into an MP4 file."""
+"""How a dataset's cameras are stored: the settings of video, and depth as images."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
 from fractions import Fraction
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import av
 import numpy as np
 
 from lazyclip._codec.base import Picture
-from lazyclip._codec.encoder import LOSSY_FPS, EncoderSetup
+from lazyclip._codec.encoder import EncoderSetup
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip._writing.columns import Feature
 from lazyclip._writing.pixels import is_never_blended
 from lazyclip.errors import UsageError
 
-# docs/converting.md has the measurements. A dataset is encoded once and sampled many times, so
+# A dataset is encoded once and sampled many times, so
 # lossy video gets a slower search than a recording does.
 CRF, KEYFRAME_INTERVAL, PRESET = 20, 4, "medium"
 # Halving the colour's resolution makes sampling faster. In smaller frames it costs up to 3 dB.
 _FEWEST_PIXELS_TO_SUBSAMPLE = 480 * 640
-
-# The bytes of a frame, and whether it is a keyframe.
-Packet = tuple[bytes, bool]
 
 
 class EncodingOptions(NamedTuple):
@@ -70,33 +63,6 @@ class EncodingOptions(NamedTuple):
         )
 
 
-def _configure(context: Any, setup: EncoderSetup, threads: int) -> None:
-    setup.apply(context)
-    context.framerate, context.time_base = Fraction(LOSSY_FPS), Fraction(1, LOSSY_FPS)
-    context.thread_count, context.thread_type = threads, "FRAME"
-    context.flags |= av.codec.context.Flags.global_header
-
-
-class ClipEncoder:
-    """Encodes one episode of one camera. It starts with a keyframe, so clips can be joined."""
-
-    def __init__(self, setup: EncoderSetup, threads: int) -> None:
-        self._setup, self._count = setup, 0
-        self._context: Any = av.CodecContext.create(setup.encoder, "w")
-        _configure(self._context, setup, threads)
-
-    def encode(self, block: np.ndarray, is_last: bool) -> list[Packet]:
-        packets = []
-        for pixels in block:
-            frame = self._setup.frame(pixels.transpose(2, 0, 1))
-            frame.pts = self._count
-            self._count += 1
-            packets += self._context.encode(frame)
-        if is_last:
-            packets += self._context.encode(None)
-        return [(bytes(packet), packet.is_keyframe) for packet in packets]
-
-
 def encode_depth(frame: np.ndarray) -> bytes:
     """An `[H, W, 1]` frame as a 16-bit PNG, or a TIFF of floats."""
     from PIL import Image
@@ -113,29 +79,3 @@ def decode_depth(data: bytes) -> np.ndarray:
     from PIL import Image
 
     return np.asarray(Image.open(io.BytesIO(data)))[..., None]
-
-
-class Muxer:
-    """Appends the packets of `ClipEncoder`s to a file."""
-
-    def __init__(self, output: Any, setup: EncoderSetup, rate: Fraction) -> None:
-        # The stream's own encoder gets no frame. Set up alike, it gives the file its headers.
-        self._output, self._stream = output, output.add_stream(setup.encoder, rate)
-        _configure(self._stream.codec_context, setup, 1)
-        self._stream.time_base = self._period = 1 / rate
-        self.count = 0
-
-    def append(self, data: bytes, is_keyframe: bool) -> None:
-        packet = av.Packet(data)
-        packet.stream, packet.time_base = self._stream, self._period
-        packet.pts = packet.dts = self.count
-        packet.duration, packet.is_keyframe = 1, is_keyframe
-        self._output.mux_one(packet)
-        self.count += 1
-
-
-@contextmanager
-def muxing(path: Path, setup: EncoderSetup, rate: Fraction) -> Iterator[Muxer]:
-    # With its tables in front, a reader over HTTP finds them in its first request.
-    with av.open(f"file:{path}", "w", "mp4", options={"movflags": "+faststart"}) as output:
-        yield Muxer(output, setup, rate)

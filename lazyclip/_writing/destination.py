@@ -39,6 +39,14 @@ def _refuse_contents(folder: Path) -> None:
         )
 
 
+@contextlib.contextmanager
+def writing_alone(folder: Path, lock: Path) -> Iterator[None]:
+    with files.locked(lock, wait=False) as result:
+        if result is files.Lock.BUSY:
+            raise UsageError(f"Another process is writing {folder}. Wait for it, or end it.")
+        yield
+
+
 class Destination:
     def __init__(self, folder: Path, recipe: str) -> None:
         self.folder, self.parts = folder, folder / WORK / "parts"
@@ -55,8 +63,7 @@ class Destination:
             _refuse_contents(self.folder)
         try:
             self.parts.mkdir(parents=True, exist_ok=True)
-            with (self.folder / WORK / "lock").open("w") as lock:
-                self._lock(lock.fileno())
+            with writing_alone(self.folder, self.folder / WORK / "lock"):
                 try:
                     yield
                 except BaseException:
@@ -72,10 +79,6 @@ class Destination:
                 f"{self.folder} could not be written: {error.strerror or error}. Make room or "
                 f"correct that, and {again}."
             ) from error
-
-    def _lock(self, descriptor: int) -> None:
-        if files.lock(descriptor, wait=False) is files.Lock.BUSY:
-            raise UsageError(f"Another process is writing {self.folder}. Wait for it, or end it.")
 
     def publish(self) -> None:
         """Move the dataset into place, `meta` last, since that is what makes it one."""

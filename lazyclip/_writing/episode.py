@@ -58,13 +58,17 @@ class Episode:
     labels: dict[str, list[str]] = field(default_factory=dict)  # Of the elements of a column.
     notes: list[str] = field(default_factory=list)
 
+    def step_tasks(self) -> list[str]:
+        return [self.tasks] * self.length if isinstance(self.tasks, str) else self.tasks
+
     def check(self) -> None:
         if self.length < 1:
             raise InvalidVideoError("it has no steps")
         counts = {name: len(values) for name, values in self.columns.items()}
         counts |= {name: frames.length for name, frames in self.cameras.items()}
         for name, count in counts.items():
-            if count != (due := self.length + (self.has_final and name.startswith(OBSERVATION))):
+            due = self.length + (self.has_final and name.startswith(OBSERVATION))
+            if count != due:
                 raise InvalidVideoError(f"{name} has {count} rows in place of {due}")
 
 

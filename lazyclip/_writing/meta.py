@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from lazyclip._io import files
+from lazyclip._lerobot import statistics
 from lazyclip._lerobot.metadata import EXTENSION_PATH, EXTENSION_VERSION
 from lazyclip._runtime.files import drafting
-from lazyclip._writing import statistics
 from lazyclip._writing.coding import EncodingOptions
 from lazyclip._writing.columns import DEPTH, NUMBERS, VIDEO, Feature
 from lazyclip._writing.episode import BOOKKEEPING, Keys

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from lazyclip._io import files
+from lazyclip._lerobot import statistics
 from lazyclip._lerobot.metadata import HAS_FINAL
 from lazyclip._runtime.files import drafting
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
-from lazyclip._writing import check, coding, columns, parts, pixels, statistics
+from lazyclip._writing import coding, columns, parts, pixels, video
 from lazyclip._writing.columns import DEPTH, NUMBERS, TEXT, VIDEO
 from lazyclip._writing.episode import BOOKKEEPING, OBSERVATION
 from lazyclip._writing.plan import DATA_PATH, EPISODES_PATH, VIDEO_PATH, FilePlan, Member, place_of
@@ -53,7 +53,8 @@ class Packer:
         with ExitStack() as drafts:
             paths = {name: self._draft(drafts, VIDEO_PATH, video_key=name) for name in videos}
             self._write_videos(paths)
-            written = {n: check.open_written(paths[n], firsts[-1], float(rate)) for n in videos}
+            seconds = np.arange(firsts[-1]) / float(rate)
+            written = {name: video.open_written(name, paths[name], seconds) for name in videos}
 
             def check_member(position: int) -> None:
                 errors[position] = self._check(self._members[position], written, firsts[position])
@@ -63,7 +64,7 @@ class Packer:
             tables = self._draft(drafts, DATA_PATH), self._draft(drafts, EPISODES_PATH)
             tasks: list[Callable[[], None]] = [partial(self._write_tables, *tables, firsts)]
             tasks += [partial(check_member, position) for position in range(len(self._members))]
-            run_all(operator.call, tasks)
+            run_all(lambda task: task(), tasks)
         totals = {f"{name}/error": sum_ for name, sum_ in zip(videos, errors.sum(0), strict=True)}
         for name, moments in self._moments.items():
             totals |= {f"{name}/{stat}": values for stat, values in moments.items()}
@@ -72,17 +73,13 @@ class Packer:
 
     def _check(self, member: Member, videos: dict[str, Video], first: int) -> list[float]:
         """For each video, the sum of the mean squared errors of the episode's rows."""
-        errors = dict.fromkeys(videos, 0.0)
+        errors, interval = [], self._options.keyframe_interval
         with self._part(member) as part:
-            for name, video in videos.items():
+            for name, written in videos.items():
                 what = f"{name} of {member.source}"
-                clip = check.WrittenClip(what, video, first, self._plan.features[name])
-                if part.checksums[name]:
-                    check.refuse_inexact(clip, part.checksums[name])
-                else:
-                    interval = self._options.keyframe_interval
-                    errors[name] = check.squared_error(clip, part.values(name), interval)
-        return [error * member.summary.length for error in errors.values()]
+                error = video.check(what, written, first, part.samples(name), interval)
+                errors.append(error * member.summary.length)
+        return errors
 
     def _draft(self, drafts: ExitStack, template: str, **fields: str) -> Path:
         return drafts.enter_context(drafting(self._root / template.format(**self._place, **fields)))
@@ -94,10 +91,10 @@ class Packer:
 
     def _write_videos(self, paths: dict[str, Path]) -> None:
         with ExitStack() as stack:
-            muxers = {}
+            muxers, rate = {}, self._options.rate
             for name, path in paths.items():
                 setup = self._options.setup(name, self._plan.features[name])
-                muxers[name] = stack.enter_context(coding.muxing(path, setup, self._options.rate))
+                muxers[name] = stack.enter_context(video.muxing(path, setup, rate, 1 / rate))
             for member in self._members:
                 with self._part(member) as part:
                     for name, muxer in muxers.items():
@@ -125,9 +122,9 @@ class Packer:
         videos = [f"videos/{name}" for name in self._plan.of_kind(VIDEO)]
         for kind in ("data", "meta/episodes", *videos):
             row |= {f"{kind}/{name}": number for name, number in self._place.items()}
-        for video in videos:
-            row[f"{video}/from_timestamp"] = float(first_frame / rate)
-            row[f"{video}/to_timestamp"] = float((first_frame + length) / rate)
+        for prefix in videos:
+            row[f"{prefix}/from_timestamp"] = float(first_frame / rate)
+            row[f"{prefix}/to_timestamp"] = float((first_frame + length) / rate)
         row["lazyclip/source"] = member.source
         if self._plan.has_finals:
             row[HAS_FINAL] = member.summary.has_final
@@ -160,7 +157,7 @@ class Packer:
         for name, values in numbers.items():
             self._describe(member, name, values.reshape(length, -1))
         for name, feature in self._plan.of_kind(VIDEO, DEPTH).items():
-            values = part.values(name)[:length].reshape(-1, feature.shape[2])
+            values = part.values(name)[:length, 0].reshape(-1, feature.shape[2])
             if feature.kind == VIDEO:
                 values = np.broadcast_to(values / np.float32(255), (len(values), 3))
             self._describe(member, name, values)
@@ -184,8 +181,8 @@ class Packer:
 
     def _depth_images(self, member: Member, part: parts.EncodedEpisode, name: str) -> Any:
         for (data, _), checksum in zip(part.packets(name), part.checksums[name], strict=True):
-            if parts.checksums(coding.decode_depth(data)[None]) != [checksum]:
-                raise check.refusal(f"{name} of {member.source}", "is not exact")
+            if video.checksums(coding.decode_depth(data)[None]) != [checksum]:
+                raise video.refusal(f"{name} of {member.source}", "is not exact")
             yield data
 
     def _describe(self, member: Member, name: str, values: np.ndarray) -> None:
@@ -198,7 +195,7 @@ class Packer:
         per_row = len(values) // length
         found["finite"] = found["finite"] / per_row
         self._moments[name] = statistics.pooled(self._moments.get(name), found)
-        kept = min(per_row, parts.FEWEST_PROBES_PER_FRAME)
+        kept = min(per_row, video.FEWEST_PROBES_PER_FRAME)
         values = values.reshape(length, per_row, -1)[:, :kept].reshape(length * kept, -1)
         sample = statistics.sample(values, kept * self._plan.rows, member.number)
         self._samples[name].append(sample)

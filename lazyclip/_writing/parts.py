@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,14 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyclip._runtime.files import drafting
-from lazyclip._writing import columns, pixels
-from lazyclip._writing.coding import ClipEncoder, EncodingOptions, Packet, encode_depth
+from lazyclip._writing import columns, pixels, video
+from lazyclip._writing.coding import EncodingOptions, encode_depth
 from lazyclip._writing.columns import DEPTH, TEXT, VIDEO, Feature, Schema
 from lazyclip._writing.episode import Episode, FrameReader
 from lazyclip.errors import InvalidVideoError
 
-VERSION = 1
-_PROBES_PER_EPISODE, FEWEST_PROBES_PER_FRAME = 8192, 32
+VERSION = 2
 
 
 class Summary(NamedTuple):
@@ -42,23 +40,6 @@ def summary_from(fields: list[Any]) -> Summary:
     return summary._replace(schema=tuple(schema))
 
 
-def probe_places(frames: int, feature: Feature) -> np.ndarray:
-    """`[frames, P]` pixels, whose values give the statistics and test the decoded frames."""
-    count = max(FEWEST_PROBES_PER_FRAME, _PROBES_PER_EPISODE // frames)
-    area = feature.shape[0] * feature.shape[1]
-    return np.random.default_rng(frames).integers(area, size=(frames, count), dtype=np.int32)
-
-
-def probe(block: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The `[N, P, C]` values of `[N, H, W, C]` frames."""
-    return block[(np.arange(len(block))[:, None], *np.divmod(places, block.shape[2]))]
-
-
-def checksums(block: np.ndarray) -> list[int]:
-    """Of each `[H, W, C]` frame, plane by plane, which is how frames are decoded."""
-    return [zlib.crc32(np.ascontiguousarray(frame.transpose(2, 0, 1)).data) for frame in block]
-
-
 class _CameraEncoder:
     def __init__(
         self, name: str, frames: FrameReader, options: EncodingOptions, threads: int
@@ -71,22 +52,18 @@ class _CameraEncoder:
         self.feature = Feature(kind, self.first.dtype.name, shape)
         self._encoder = None
         if kind == VIDEO:
-            self._encoder = ClipEncoder(options.setup(name, self.feature), threads)
-        self._exact = kind == DEPTH or options.crf_of(name) is None
-        self._places = probe_places(frames.length, self.feature)
-        self.probes = np.empty((*self._places.shape, channels), self.first.dtype)
-        self.checksums: list[int] = []
+            self._encoder = video.ClipEncoder(options.setup(name, self.feature), threads)
+        exact = kind == DEPTH or options.crf_of(name) is None
+        self.sampler = video.Sampler(frames.length, shape, self.first.dtype, exact)
         self.blocks: list[list[tuple[int, bool]]] = []  # The size and flag of each packet.
 
     def encode(self, start: int, stop: int) -> bytes:
         block = self._frames.read(start, stop)
         if (block.shape, block.dtype) != ((stop - start, *self.first.shape[1:]), self.first.dtype):
             raise InvalidVideoError(f"the frames of {self._name} change in size or kind")
-        if self._size and self._size != block.shape[1:3]:
-            block = pixels.resized(self._name, block, self._size)
-        self.probes[start:stop] = probe(block, self._places[start:stop])
-        if self._exact:
-            self.checksums += checksums(block)
+        if self._size:
+            block = pixels.resized(block, self._size, not pixels.is_never_blended(self._name))
+        self.sampler.take(block)
         if self._encoder:
             packets = self._encoder.encode(block, stop == self._frames.length)
         else:
@@ -121,14 +98,13 @@ def write_part(
             for name, camera in cameras.items():
                 archive.writestr(f"frames/{name}/{number}", camera.encode(start, stop))
             advance((stop - start) / rows)
-        tasks = (
-            [episode.tasks] * episode.length if isinstance(episode.tasks, str) else episode.tasks
-        )
+        tasks = episode.step_tasks()
         details: dict[str, Any] = {"tasks": tasks, "text": {}, "blocks": {}, "checksums": {}}
         sizes = {"table": 0}
         for name, camera in cameras.items():
-            put(f"values/{name}", camera.probes)
-            details["blocks"][name], details["checksums"][name] = camera.blocks, camera.checksums
+            probes, details["checksums"][name] = camera.sampler.samples
+            put(f"values/{name}", probes)
+            details["blocks"][name] = camera.blocks
             file = name if camera.feature.kind == VIDEO else "table"
             sizes[file] = sizes.get(file, 0) + sum(n for block in camera.blocks for n, _ in block)
         for name, given in episode.columns.items():
@@ -177,7 +153,10 @@ class EncodedEpisode:
         except KeyError:
             return None
 
-    def packets(self, camera: str) -> Iterator[Packet]:
+    def samples(self, camera: str) -> video.Samples:
+        return video.Samples(self.values(camera), self.checksums[camera])
+
+    def packets(self, camera: str) -> Iterator[video.Packet]:
         for number, block in enumerate(self._blocks[camera]):
             data, start = self._archive.read(f"frames/{camera}/{number}"), 0
             for size, is_keyframe in block:

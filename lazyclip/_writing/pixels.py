@@ -50,9 +50,12 @@ def channels_last(block: np.ndarray) -> np.ndarray:
     return block if is_last else np.moveaxis(block, 1, 3)
 
 
-def resized(name: str, block: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def resized(block: np.ndarray, size: tuple[int, int], blend: bool = True) -> np.ndarray:
+    """Of `[N, H, W, C]` frames. Only uint8 is ever blended."""
+    if block.shape[1:3] == size:
+        return block
     planes = block.transpose(0, 3, 1, 2)
-    if block.dtype == np.uint8 and is_never_blended(name):
+    if block.dtype == np.uint8 and not blend:
         planes = planes.astype(np.uint16)  # Of which `resize` takes the nearest sample.
     frames = [geometry.resize(frame, size).transpose(1, 2, 0) for frame in planes]
     return np.stack(frames).astype(block.dtype, copy=False)

@@ -19,6 +19,7 @@ import av
 import numpy as np
 
 from lazyclip._io.progress import progress
+from lazyclip._lerobot.layout import read_layout
 from lazyclip._runtime.files import drafting
 from lazyclip._runtime.threads import default_threads, run_all
 from lazyclip._writing import columns, meta, parts, sheet
@@ -78,10 +79,10 @@ def fault_lines(faults: dict[str, str]) -> str:
     by_cause: dict[str, list[str]] = {}
     for name, cause in faults.items():
         by_cause.setdefault(cause, []).append(name)
-    lines = [
-        f"  {', '.join(names[:3])}{f' and {len(names) - 3:,} more' * (len(names) > 3)}: {cause}"
-        for cause, names in by_cause.items()
-    ]
+    lines = []
+    for cause, names in by_cause.items():
+        more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+        lines.append(f"  {', '.join(names[:3])}{more}: {cause}")
     return "\n".join(lines[:_FAULTS_SHOWN] + ["  ..."] * (len(lines) > _FAULTS_SHOWN))
 
 
@@ -90,7 +91,7 @@ def _digest(*values: object) -> str:
 
 
 @contextmanager
-def _stage(label: str, episodes: int) -> Iterator[Callable[[float], object]]:
+def stage(label: str, total: int, unit: str = "episode") -> Iterator[Callable[[float], object]]:
     """A bar whose next step ends a thread, once an error or Ctrl-C has ended the stage."""
     ended = threading.Event()
 
@@ -99,7 +100,7 @@ def _stage(label: str, episodes: int) -> Iterator[Callable[[float], object]]:
             raise KeyboardInterrupt
         advance(amount)
 
-    with progress(label, episodes, "episode") as advance:
+    with progress(label, total, unit) as advance:
         try:
             yield step
         finally:
@@ -127,11 +128,13 @@ def write_dataset(
     with destination.claimed(resumable=recipe is not None):
         if not destination.report.exists():
             found, faults = _encoded(destination, entries, names, options, skip_damaged)
+            written = [entry for entry in entries if entry.name not in faults]
+            sheet.write_sheet(destination.staged / sheet.NAME, written, options.size)
             approve()
             plan = FilePlan(_members(entries, names, found))
             totals = _pack(destination, plan, options)
             meta.write_meta(destination.staged, plan, options, totals, keys)
-            sheet.write_sheet(destination.staged, plan)
+            read_layout(destination.staged).raise_faults()
             meta.write_json(destination.report, asdict(_report(destination, plan, totals, faults)))
         report = DatasetReport(
             **json.loads(destination.report.read_bytes()) | {"root": str(folder)}
@@ -176,7 +179,7 @@ def _encoded(
             results = [r if isinstance(r, str) else compact(parts.summary_from(r)) for r in listed]
     else:
         threads = max(1, default_threads() // len(entries))
-        with _stage("Encoding", len(entries)) as advance:
+        with stage("Encoding", len(entries)) as advance:
             results = run_all(encode, range(len(entries)))
         odd = columns.misfits(Counter(r.schema for r in results if not isinstance(r, str)))
         results = [r if isinstance(r, str) else odd.get(r.schema, r) for r in results]
@@ -218,7 +221,7 @@ def _pack(destination: Destination, plan: FilePlan, options: EncodingOptions) ->
         for member in plan.groups[group]:
             (destination.parts / member.part).unlink(missing_ok=True)
 
-    with _stage("Packing and checking", len(plan.members)) as advance:
+    with stage("Packing and checking", len(plan.members)) as advance:
         try:
             run_all(pack, range(len(plan.groups)))
         except (FileNotFoundError, zipfile.BadZipFile) as error:

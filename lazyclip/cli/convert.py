@@ -12,26 +12,23 @@ import json
 import math
 import re
 import shlex
-import time
-from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
+from lazyclip._decode.reader import Reader
 from lazyclip._importers.convert import Converted, convert
 from lazyclip._importers.rlds import LAST_STEPS
-from lazyclip._lerobot.metadata import EXTENSION_PATH
+from lazyclip._lerobot.dataset import Dataset
+from lazyclip._lerobot.metadata import EXTENSION_PATH, LeRobotMetadata
 from lazyclip._runtime.threads import run_all
-from lazyclip._torchrl.decode import DecodeVideoTransform
-from lazyclip._torchrl.lerobot.buffer import load_lerobot
-from lazyclip._writing import coding, sheet
+from lazyclip._writing import sheet
 from lazyclip._writing.episode import CAMERAS
 from lazyclip._writing.pixels import is_never_blended
 from lazyclip.cli import targets
-from lazyclip.cli.units import size_text
+from lazyclip.cli.units import per_second, size_text
 
-_SECONDS_TIMED = 0.3
 _EPISODES_TIMED, _BATCH = 16, 32
 _LONGEST_LIST_SHOWN = 1000
 
@@ -52,15 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("dest", metavar="DEST", help="a new or empty folder")
     add("--fps", type=float, help="steps per second; required unless the source states it")
     add("--lossless", action="store_true", help="keep every pixel exact; depth always is")
-    add("--crf", type=int, metavar="1..40", help=f"lower is closer (default: {coding.CRF})")
-    add(
-        "--keyframe-interval",
-        type=targets.positive,
-        default=coding.KEYFRAME_INTERVAL,
-        metavar="N",
-        help="lower samples faster, higher is smaller (default: %(default)s)",
-    )
-    add("--size", type=targets.parse_size, metavar="HxW", help="resize the frames")
+    targets.add_encoding(parser)
     add("--cameras", nargs="+", metavar="NAME", help="keep only these cameras")
     add("--episodes", type=_ranges, metavar="0-9,15", help="keep only these, counted from 0")
     add("--state", nargs="+", metavar="COLUMN", help="the columns of observation.state")
@@ -78,31 +67,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-damaged", action="store_true", help="leave out episodes that can't be read")
 
 
-def _steps_per_second(sample: Callable[[np.ndarray], object], steps: int) -> float:
-    rng = np.random.default_rng(0)
-    sample(rng.integers(steps, size=_BATCH))  # Files are indexed only once.
-    done, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < _SECONDS_TIMED:
-        sample(rng.integers(steps, size=_BATCH))
-        done += _BATCH
-    return done / elapsed
-
-
 def _speeds(converted: Converted) -> tuple[float, float]:
     """Of random steps of the first episodes with all their cameras, on all cores."""
     episodes = [entry.load() for entry in converted.entries[:_EPISODES_TIMED]]
-    places = [(episode, step) for episode in episodes for step in range(episode.length)]
+    places = np.array([(n, step) for n, e in enumerate(episodes) for step in range(e.length)])
 
-    def read(row: int) -> object:
-        episode, step = places[row]
-        return [frames.read(step, step + 1) for frames in episode.cameras.values()]
+    def read(place: list[int]) -> object:
+        number, step = place
+        return [frames.read(step, step + 1) for frames in episodes[number].cameras.values()]
 
-    keys = {name: f"camera {n}" for n, name in enumerate(episodes[0].cameras)}
-    root, numbers = converted.report.root, range(len(episodes))
-    steps = load_lerobot(root, episodes=numbers, columns=[], key_map=keys).select(*keys.values())
-    decode = DecodeVideoTransform(in_keys=list(keys.values()))
-    before = _steps_per_second(lambda rows: run_all(read, rows.tolist()), len(places))
-    return before, _steps_per_second(lambda rows: decode(steps[rows.tolist()]), len(places))
+    metadata, cameras = LeRobotMetadata(converted.report.root), list(episodes[0].cameras)
+    dataset = Dataset(metadata, np.arange(len(episodes)), cameras, [], shared=False)
+    reader, rng = Reader(), np.random.default_rng(0)
+
+    def from_source() -> int:
+        return len(run_all(read, rng.choice(places, _BATCH).tolist()))
+
+    def from_dataset() -> int:
+        numbers, steps = rng.choice(places, _BATCH).T
+        reader.read([dataset.at(numbers, steps).request(camera) for camera in cameras])
+        return _BATCH
+
+    return per_second(from_source), per_second(from_dataset)
 
 
 def _episodes_argument(root: str, split: str, episodes: list[int]) -> str:

@@ -13,8 +13,6 @@ import math
 import os
 import shutil
 import sys
-import threading
-import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -29,49 +27,35 @@ from lazyclip._io import paths
 from lazyclip._io.files import read_json
 from lazyclip._io.journal import Journal, identity
 from lazyclip._io.locate import list_files, open_source, walk
-from lazyclip._io.progress import for_each_file, progress
+from lazyclip._io.progress import for_each_file
 from lazyclip._lerobot.layout import VideoLayout, read_layout
+from lazyclip._observations import pictures
 from lazyclip._runtime.process import warn_once
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip._runtime.threads import default_threads, run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
+from lazyclip._writing.coding import CRF
 from lazyclip._writing.pixels import is_never_blended
 from lazyclip._writing.reencode import Recipe, reencode
+from lazyclip._writing.writer import stage
 from lazyclip.cli import targets
-from lazyclip.cli.units import size_text
+from lazyclip.cli.units import per_second, size_text
 from lazyclip.errors import LazyClipError, UsageError
-
-_SECONDS_TIMED = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    usual = Recipe()
     parser.add_argument("source", metavar="SOURCE", help="a video, a folder or a LeRobot root")
     parser.add_argument("dest", metavar="DEST", help="a folder; for one video, a folder or a file")
-    parser.add_argument("--size", type=targets.parse_size, metavar="HxW", help="resize the frames")
-    parser.add_argument(
-        "--keyframe-interval",
-        type=targets.positive,
-        default=usual.keyframe_interval,
-        metavar="N",
-        help="lower samples faster, higher is smaller (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--crf",
-        type=int,
-        choices=range(1, 41),
-        default=usual.crf,
-        metavar="1..40",
-        help="lower is closer to the source (default: %(default)s)",
-    )
+    targets.add_encoding(parser)
 
 
 def _destinations(source: str, dest: str) -> tuple[Path, dict[str, Path], dict[Path, Path]]:
     """The destination folder, where each file of the source goes, and the links to make there."""
+    dest = paths.absolute(dest)
     if paths.is_url(dest):
         raise UsageError(f"{dest} is a URL. Write to a local folder, then upload it.")
-    folder = Path(paths.absolute(dest))
+    folder = Path(dest)
     if not targets.is_folder(source):
         named = targets.is_video(dest) and not folder.is_dir()
         target = folder if named else folder / os.path.basename(source)
@@ -106,9 +90,8 @@ def _updated_info(layout: VideoLayout, new_root: Path, options: Recipe) -> dict[
         old, new = (catalog.describe(path)[1].index for path in (clips[0].path, copy))
         feature, size = info["features"][camera], [new.picture.height, new.picture.width]
         if size != [old.picture.height, old.picture.width]:
-            shape = feature["shape"]
-            channels_first = len(shape) == 3 and shape[0] in (1, 3) and shape[2] not in (1, 3)
-            feature["shape"] = [shape[0], *size] if channels_first else [*size, *shape[2:]]
+            axes = pictures.axes(feature["shape"]) or pictures.CHANNELS_LAST
+            feature["shape"][axes.height : axes.width + 1] = size
         now = {
             "video.height": size[0],
             "video.width": size[1],
@@ -133,13 +116,7 @@ def _reencode_all(
     journal: Journal,
 ) -> list[tuple[float, bool] | str]:
     """For each video, its mean squared error and whether it was made now; or what went wrong."""
-    stopped = threading.Event()
     threads = max(1, default_threads() // max(1, len(videos)))
-
-    def step(frames: int) -> None:
-        if stopped.is_set():
-            raise KeyboardInterrupt
-        advance(frames / 2)
 
     def write(path: str, draft: Path) -> float:
         with open_container(videos[path].source) as container:
@@ -147,7 +124,7 @@ def _reencode_all(
                 warn_once(draft, f"{path} has several video streams. Only the main one is kept.")
         how: Any = {"keyframes": keyframes[os.path.realpath(path)], "threads": threads}
         how["labels"] = os.path.realpath(path) in labels
-        return reencode(videos[path], draft, where[path].suffix, options, advance=step, **how)
+        return reencode(videos[path], draft, where[path].suffix, options, advance=advance, **how)
 
     def convert(path: str) -> tuple[float, bool] | str:
         try:
@@ -160,26 +137,24 @@ def _reencode_all(
         advance(0 if made else videos[path].length())
         return error, made
 
-    with progress("Re-encoding", sum(v.length() for v in videos.values()), "frame") as advance:
-        try:
-            return run_all(convert, list(videos))
-        finally:
-            stopped.set()
+    with stage("Re-encoding", sum(v.length() for v in videos.values()), "frame") as advance:
+        return run_all(convert, list(videos))
 
 
 def random_frames_per_second(videos: list[Video], size: tuple[int, int] | None) -> float:
     reader, rng = Reader(size=size), np.random.default_rng(0)
     lengths = np.array([video.length() for video in videos])
-    done, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < _SECONDS_TIMED:
+
+    def sample() -> int:
         files = rng.choice(len(videos), 8 * default_threads(), p=lengths / lengths.sum())
         # A call for each, so that frames of a short video can't share their decoding.
         calls = [
             [Request([videos[file]], np.zeros(1, int), rng.integers(lengths[file], size=1))]
             for file in files
         ]
-        done += len(run_all(reader.read, calls))
-    return done / elapsed
+        return len(run_all(reader.read, calls))
+
+    return per_second(sample)
 
 
 def _report(before: list[Video], after: list[Video], errors: list[float], size: Any) -> None:
@@ -196,7 +171,7 @@ def _report(before: list[Video], after: list[Video], errors: list[float], size: 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = Recipe(arguments.size, arguments.keyframe_interval, arguments.crf)
+    options = Recipe(arguments.size, arguments.keyframe_interval, arguments.crf or CRF)
     MAX_FRAME_PIXELS.check(math.prod(options.size or ()), "--size")
     source = paths.absolute(arguments.source)
     found = targets.expand([source])

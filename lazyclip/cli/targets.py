@@ -13,6 +13,7 @@ from lazyclip._io.progress import for_each_file
 from lazyclip._lerobot.layout import read_layout
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
+from lazyclip._writing.coding import CRF, KEYFRAME_INTERVAL
 from lazyclip.errors import LazyClipError, VideoNotFoundError
 
 # Looked for in folders. A file that is named outright may have any extension.
@@ -32,6 +33,24 @@ class Targets(NamedTuple):
 def add_sources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "sources", nargs="+", metavar="SOURCE", help="a video, a folder of them or a LeRobot root"
+    )
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--size", type=parse_size, metavar="HxW", help="resize the frames")
+    parser.add_argument(
+        "--keyframe-interval",
+        type=positive,
+        default=KEYFRAME_INTERVAL,
+        metavar="N",
+        help="lower samples faster, higher is smaller (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--crf",
+        type=int,
+        choices=range(1, 41),
+        metavar="1..40",
+        help=f"lower is closer to the source (default: {CRF})",
     )
 
 

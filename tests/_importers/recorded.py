@@ -16,7 +16,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from tensordict import TensorDict
 
 from lazyclip import LazyClipWarning, convert_to_lerobot
 from tests.numbered import draw, play
@@ -57,6 +56,8 @@ def through_jpeg(pixels):
 
 def episode(number, length, channels=3, size=SIZE):
     """As a TorchRL collector gives it. Even episodes terminate, and odd ones are truncated."""
+    from tensordict import TensorDict
+
     n, last = numbers_of(number, length + 1), torch.arange(length)[:, None] == length - 1
     seen = TensorDict(
         pixels=frames(n, size).transpose(0, 3, 1, 2)[:, :channels].copy(),
@@ -152,7 +153,8 @@ def zarr_buffer(path, arrays, codecs=(), lengths=LENGTHS):
     """A folder or a zip in Zarr's format 2, whose chunks ignore the episodes."""
     zarr = pytest.importorskip("zarr")
     store = zarr.storage.ZipStore(path, mode="w") if path.suffix == ".zip" else path
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         root = zarr.open_group(store, mode="w", zarr_format=2)
         root.create_group("meta").create_array("episode_ends", data=np.cumsum(lengths))
         data = root.create_group("data")
@@ -208,7 +210,8 @@ def minari_dataset(folder, monkeypatch, data_format="hdf5", jpeg=True, pixels_on
                 infos={"lives": vectors(n, 2)},
             )
         )
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         dataset = minari.create_dataset_from_buffers(
             "made/numbers-v0",
             buffers,
@@ -356,7 +359,8 @@ def read_back(root):
 def converted(source, dest=None, **options):
     """Convert losslessly, and read the result back. `report` is there too."""
     dest = dest or Path(source).parent / "converted"
-    with warnings.catch_warnings(action="ignore", category=LazyClipWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", category=LazyClipWarning)
         report = convert_to_lerobot(source, dest, **{"lossless": True, "fps": 10} | options)
     found = read_back(dest)
     found.report, found.notes = report, " ".join(report.notes)

@@ -27,8 +27,9 @@ from lazyclip import (
     convert_to_lerobot,
     load_lerobot,
 )
+from lazyclip._lerobot import statistics
 from lazyclip._runtime.threads import default_threads
-from lazyclip._writing import check, coding, parts, plan, statistics, writer
+from lazyclip._writing import parts, plan, video, writer
 from tests._importers import recorded
 from tests._importers.recorded import all_numbers, converted, frames, read_back, vectors
 from tests.numbered import TESTS, numbers
@@ -288,13 +289,13 @@ def interrupt(*_):
     "lossless, change, message",
     [
         (True, lambda block: block ^ (block == 255), "is not exact"),
-        (False, lambda block: np.roll(block, 1, 0), "a frame out of step"),
+        (False, lambda block: block[[0, *range(7)]], "a frame out of step"),
         (False, lambda block: 255 - block, "does not show"),
     ],
 )
 def test_wrong_video_is_caught_by_decoding(tmp_path, monkeypatch, lossless, change, message):
-    source, encode = recorded.aloha(tmp_path / "aloha", [8]), coding.ClipEncoder.encode
-    monkeypatch.setattr(coding.ClipEncoder, "encode", lambda s, b, last: encode(s, change(b), last))
+    source, encode = recorded.aloha(tmp_path / "aloha", [8]), video.ClipEncoder.encode
+    monkeypatch.setattr(video.ClipEncoder, "encode", lambda s, b, last: encode(s, change(b), last))
     with pytest.raises(DamagedVideoError, match=message):
         converted(source, lossless=lossless)
     assert is_no_dataset(tmp_path / "converted")
@@ -304,7 +305,7 @@ def test_wrong_video_is_caught_by_decoding(tmp_path, monkeypatch, lossless, chan
     "count, interval", [(1, 4), (15, 4), (1001, 4), (1001, 1), (500, 2**31 - 1)]
 )
 def test_the_frames_that_are_compared_need_every_packet(count, interval):
-    rows, weights = check.compared_rows(count, interval)
+    rows, weights = video.compared_rows(count, interval)
     decoded = {n for row in rows.tolist() for n in range(row - row % interval, row + 1)}
     assert decoded == set(range(count)) and weights.sum() == pytest.approx(count, rel=0.3)
 

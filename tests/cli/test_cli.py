@@ -16,7 +16,7 @@ import lazyclip
 from lazyclip import VideoClipRef
 from lazyclip._decode import plan
 from lazyclip._sources import catalog
-from lazyclip.cli import demo, main, optimize
+from lazyclip.cli import demo, main, units
 from tests.numbered import AWKWARD, EXPECTED, TESTS, awkward_numbers, numbers, write_video
 
 DATASETS = TESTS / "data" / "lerobot"
@@ -26,7 +26,7 @@ DATASETS = TESTS / "data" / "lerobot"
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demo, "_SECONDS_TIMED", 0.01)
-    monkeypatch.setattr(optimize, "_SECONDS_TIMED", 0.01)
+    monkeypatch.setattr(units, "_SECONDS_TIMED", 0.01)
 
 
 def contents(folder):
