@@ -94,7 +94,8 @@ class Fetch:
             numbers.tolist(), (starts - offset).tolist(), (stops - offset).tolist(), strict=True
         )
         found = inspection.check({n: data[a:b] for n, a, b in places}, self._starts.tolist())
-        if disposable := set(found).difference(self._starts.tolist()):
+        disposable = set(found).difference(self._starts.tolist())
+        if disposable:
             unneeded = np.isin(rows["number"], list(disposable))
             rows["flags"][unneeded & (rows["flags"] & WANTED == 0)] |= SKIPPED
         return data, offset

@@ -42,7 +42,7 @@ class Batches:
 
     def _frame(self, batch: int, row: int) -> np.ndarray:
         frame = self.arrays[batch][row]
-        return frame.transpose(2, 0, 1) if any(self.packed[batch : batch + 1]) else frame
+        return frame.transpose(2, 0, 1) if self.packed[batch] else frame
 
     def working(self) -> AbstractContextManager[Any]:
         """Entered by a thread while it calls `write` or `copy`."""
@@ -99,6 +99,7 @@ class CudaBatches(Batches):
     def add(self, shape: tuple[int, ...], dtype: torch.dtype, packed: bool = False) -> None:
         self._pinned.append(torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True))
         self.arrays.append(self._pinned[-1].numpy())
+        self.packed.append(False)
         self._in_place.append(np.zeros(shape[0], bool))
         with self.working():
             self._tensors.append(torch.empty(shape, dtype=dtype, device=self.device))

@@ -66,12 +66,10 @@ class _Lookup:
         self._parts = [(index, slice(a, b)) for index, (a, b) in pairs if a < b]
 
     def __call__(self, name: str, positions: Ints) -> Ints:
-        found = [
-            values[positions[rows]]
-            if len(values := getattr(index, name))
-            else np.full(rows.stop - rows.start, -1)
-            for index, rows in self._parts
-        ]
+        found = []
+        for index, rows in self._parts:
+            values, mine = getattr(index, name), positions[rows]
+            found.append(values[mine] if len(values) else np.full(len(mine), -1))
         return np.concatenate(found, dtype=np.int64)
 
     def entries(self, frames: Ints) -> Ints:
@@ -116,7 +114,8 @@ def plan(indexes: Sequence[Index], wanted: Wanted, gap_bytes: Sequence[int]) -> 
     # A silent packet after the last wanted one may be its frame's second field.
     while True:
         silent = look_up("flags", np.minimum(stop, ends - 1)) & (SILENT | KEY) == SILENT
-        if not (more := silent & (stop < ends)).any():
+        more = silent & (stop < ends)
+        if not more.any():
             break
         stop += more
 

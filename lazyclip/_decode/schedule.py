@@ -85,7 +85,8 @@ class Schedule:
             else:
                 self._offer(fetch)
         for number in codings.values():
-            if len(shared := reads[order[coding == number]]):
+            shared = reads[order[coding == number]]
+            if len(shared):
                 task = SharedReads(int(shared["video"][0]), shared, np.zeros(1, np.int64))
                 for _ in range(min(threads, len(shared))):
                     self._ready.put(task)

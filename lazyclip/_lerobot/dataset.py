@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import hashlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from lazyclip._decode.reader import Request
+from lazyclip._decode.request import Request
 from lazyclip._index.index import Ints
 from lazyclip._io import paths
 from lazyclip._io.locate import exists
@@ -21,7 +20,7 @@ from lazyclip._lerobot.finals import Finals, read_finals
 from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._lerobot.parts import PART_STEPS, PartReader, deserialised, image_address, record_of
 from lazyclip._reference import record as records
-from lazyclip._reference.rows import GUARD, References, group_rows
+from lazyclip._reference.rows import GUARD, group_rows
 from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._sources import depth, images
@@ -39,7 +38,18 @@ class _CameraFiles(NamedTuple):
     # For each episode:
     file: Ints
     first: Ints
-    stop: Ints
+    final_file: Ints
+    final_frame: Ints
+
+
+class _Rows(NamedTuple):
+    """Some steps, flattened."""
+
+    episode: Ints
+    row: Ints  # A final observation has its episode's last row here.
+    final: Ints  # Which of them are final observations.
+    # For each part that holds any: its number, which of the steps, and their offsets in it.
+    pieces: list[tuple[int, Any, Ints]]
 
 
 class Dataset:
@@ -96,16 +106,18 @@ class Dataset:
         table, feature = np.concatenate(tables), self.metadata.features[camera]
         if feature["dtype"] == "video" and is_depth(feature) and not self._depth_codes:
             addresses = [records.unpack(record.tobytes())[0] for record in table]
-            if scale := scale_of(self.metadata, camera, addresses[file[0]].path):
+            scale = scale_of(self.metadata, camera, addresses[file[0]].path)
+            if scale:
                 table = np.stack([record_of(depth.address_of(a, scale)) for a in addresses])
-        return _CameraFiles(table, file, first, stop)
+        return _CameraFiles(table, file, first, file, stop)
 
     def _column(self, name: str) -> tuple[list[Any], np.dtype, tuple[int, ...]]:
         if f"objects/{name}" in self._parts[0].arrays:
             arrays = [deserialised(part.arrays[f"objects/{name}"]) for part in self._parts]
             return arrays, np.dtype(object), ()
         arrays = [part.arrays[f"numbers/{name}"] for part in self._parts]
-        if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+        shapes = {array.shape[1:] for array in arrays}
+        if len(shapes) > 1:
             raise InvalidVideoError(
                 f"{self.metadata.root}: the column {name!r} has the shapes {sorted(shapes)} in "
                 "different files. Restore them, or leave that out with columns=."
@@ -118,16 +130,14 @@ class Dataset:
         if not (self.has_final.any() and others):
             return
         self._finals = read_finals(self.metadata, self.episodes, self.has_final, others)
-        self._final_records = {
-            camera: np.stack(
-                [
-                    record_of(image_address(self.metadata, camera, path, images.FINAL + camera))
-                    for path in self._finals.paths
-                ]
+        for camera in self._cameras.keys() & others:
+            column, files = images.FINAL + camera, self._cameras[camera]
+            added = [image_address(self.metadata, camera, p, column) for p in self._finals.paths]
+            self._cameras[camera] = files._replace(
+                records=np.vstack([files.records, *map(record_of, added)]),
+                final_file=len(files.records) + self._finals.file,
+                final_frame=self._finals.row,
             )
-            for camera in others
-            if camera in self.cameras
-        }
 
     def check_tasks(self) -> None:
         """Raise now what a step whose task is not listed would raise when it is read."""
@@ -136,10 +146,90 @@ class Dataset:
             task_texts(self.metadata, np.array(list(tasks), np.int64))
         except InvalidVideoError:
             for episode, row in self.chunks():  # Parts may hold other episodes too.
-                task_texts(self.metadata, np.unique(self.at(episode, row).column("task_index")))
+                task_texts(self.metadata, np.unique(self.column("task_index", episode, row)))
 
-    def at(self, episode: Ints, row: Ints) -> DatasetRows:
-        return DatasetRows(self, episode, row)
+    def read(self, names: Iterable[str], episode: Ints, row: Ints) -> dict[str, Any]:
+        """Columns and references, with the shape of `row` in front. `episode` is broadcast."""
+        rows = self._locate(episode, row)
+
+        def shaped(values: np.ndarray) -> np.ndarray:
+            return values.reshape((*row.shape, *values.shape[1:]))
+
+        entries: dict[str, Entry] = {}
+        for name in names:
+            if name in self._cameras:
+                fields = self._references(name, rows)
+                entries[name] = {field: shaped(values) for field, values in fields.items()}
+            else:
+                entries[name] = shaped(self._values(name, rows))
+        return entries
+
+    def column(self, name: str, episode: Ints, row: Ints) -> Any:
+        return self.read([name], episode, row)[name]
+
+    def request(self, camera: str, episode: Ints, row: Ints) -> Request:
+        """What a reader needs to decode these steps' frames, flattened."""
+        file, frames, _ = self._frames(camera, self._locate(episode, row))
+        used, which = np.unique(file, return_inverse=True)
+        table = self._cameras[camera].records
+        return Request([records.unpack(table[n].tobytes())[0] for n in used], which, frames)
+
+    def _locate(self, episode: Ints, row: Ints) -> _Rows:
+        episode, row = np.broadcast_to(episode, row.shape).reshape(-1), row.reshape(-1)
+        last = self.lengths[episode] - 1
+        final, row = np.flatnonzero(row > last), np.minimum(row, last)
+        offsets = self._head[episode] + row
+        if len(self._parts) == 1:
+            return _Rows(episode, row, final, [(0, slice(None), offsets)])
+        pieces = [(part, where, offsets[where]) for part, where in group_rows(self._part[episode])]
+        return _Rows(episode, row, final, pieces)
+
+    def _values(self, name: str, rows: _Rows) -> np.ndarray:
+        if name in _COMPUTED:
+            return rows.row.copy() if name == "frame_index" else self.episodes[rows.episode]
+        if name == "task" and name not in self.names:
+            return task_texts(self.metadata, self._values("task_index", rows))
+        arrays, dtype, shape = self._columns[name]
+        values = np.empty((len(rows.row), *shape), dtype)
+        for part, where, offsets in rows.pieces:
+            if dtype.hasobject:
+                found = arrays[part].take(offsets).to_pylist()
+                values[where] = np.fromiter(found, object, len(found))
+            else:
+                values[where] = arrays[part].take(offsets, axis=0)
+        if len(rows.final):
+            assert self._finals is not None
+            values[rows.final] = self._finals.values[name][rows.episode[rows.final]]
+        return values
+
+    def _frames(self, camera: str, rows: _Rows) -> tuple[Ints, Ints, Ints]:
+        """Each step's file and frame, and the first frame and the stop of its episode."""
+        files, episode = self._cameras[camera], rows.episode
+        file, first = files.file[episode], files.first[episode]
+        frames, bounds = first + rows.row, np.stack([first, first + self.lengths[episode]], 1)
+        for part, where, offsets in rows.pieces:
+            listed = self._parts[part].arrays.get(f"frames/{camera}")
+            if listed is not None:
+                heads = offsets - rows.row[where]
+                frames[where] = listed[offsets]
+                bounds[where, 0] = listed[heads]
+                bounds[where, 1] = listed[heads + self.lengths[episode[where]] - 1] + 1
+        if len(rows.final):
+            final, ended = rows.final, episode[rows.final]
+            file[final], frames[final] = files.final_file[ended], files.final_frame[ended]
+            bounds[final, 1] = frames[final] + 1
+            if self.metadata.features[camera]["dtype"] != "video":
+                bounds[final, 0] = frames[final]
+        return file, frames, bounds
+
+    def _references(self, camera: str, rows: _Rows) -> dict[str, np.ndarray]:
+        file, frames, bounds = self._frames(camera, rows)
+        return {
+            "record": self._cameras[camera].records.take(file, axis=0),
+            "frame_index": frames,
+            "episode": bounds,
+            "guard": np.full(len(frames), GUARD, np.int64),
+        }
 
     def chunks(self, among: Ints | None = None) -> Iterator[tuple[Ints, Ints]]:
         """The episode and row of every step, in pieces of whole episodes."""
@@ -156,6 +246,7 @@ class Dataset:
         return hashlib.blake2b(marks.astype("<u4").tobytes(), digest_size=16).digest()
 
     def __getstate__(self) -> dict[str, Any]:
+        # A stored format, inside the pickles of buffers. It holds plain values.
         return {
             "format": _FORMAT,
             "root": self.metadata.root,
@@ -184,84 +275,11 @@ class Dataset:
             )
 
 
-class DatasetRows:
-    """Some steps, given as two arrays of one shape."""
-
-    def __init__(self, steps: Dataset, episode: Ints, row: Ints) -> None:
-        self._steps, self.shape, self.ndim = steps, row.shape, row.ndim
-        self._episode = np.broadcast_to(episode, row.shape).reshape(-1)
-        last = steps.lengths[self._episode] - 1
-        self._final = np.flatnonzero(row.reshape(-1) > last)
-        self._row = np.minimum(row.reshape(-1), last)
-        offsets = steps._head[self._episode] + self._row
-        self._pieces: list[tuple[int, Any, Ints]] = [(0, slice(None), offsets)]
-        if len(steps._parts) > 1:
-            groups = group_rows(steps._part[self._episode])
-            self._pieces = [(part, where, offsets[where]) for part, where in groups]
-
-    def _shaped(self, values: np.ndarray) -> np.ndarray:
-        return values.reshape((*self.shape, *values.shape[1:]))
-
-    def positions(self) -> Ints:
-        """Among all the steps of the chosen episodes."""
-        lengths = self._steps.lengths
-        return self._shaped((np.cumsum(lengths) - lengths)[self._episode] + self._row)
-
-    def request(self, camera: str) -> Request:
-        fields = {name: torch.from_numpy(v) for name, v in self.references(camera).items()}
-        return References.of(fields).request(None)
-
-    def entry(self, name: str) -> Entry:
-        return self.references(name) if name in self._steps.cameras else self.column(name)
-
-    def column(self, name: str) -> np.ndarray:
-        steps = self._steps
-        if name in _COMPUTED:
-            own = self._row.copy() if name == "frame_index" else steps.episodes[self._episode]
-            return self._shaped(own)
-        if name == "task" and name not in steps.names:
-            return self._shaped(task_texts(steps.metadata, self.column("task_index").reshape(-1)))
-        arrays, dtype, shape = steps._columns[name]
-        values = np.empty((len(self._row), *shape), dtype)
-        for part, where, offsets in self._pieces:
-            if dtype.hasobject:
-                found = arrays[part].take(offsets).to_pylist()
-                values[where] = np.fromiter(found, object, len(found))
-            else:
-                values[where] = arrays[part].take(offsets, axis=0)
-        if len(self._final):
-            assert steps._finals is not None
-            values[self._final] = steps._finals.values[name][self._episode[self._final]]
-        return self._shaped(values)
-
-    def references(self, camera: str) -> dict[str, np.ndarray]:
-        steps, episode, final = self._steps, self._episode, self._final
-        table, file, firsts, stops = steps._cameras[camera]
-        record, first = table.take(file[episode], axis=0), firsts[episode]
-        frames, bounds = first + self._row, np.stack([first, first + steps.lengths[episode]], 1)
-        for part, where, offsets in self._pieces:
-            if (listed := steps._parts[part].arrays.get(f"frames/{camera}")) is not None:
-                heads = offsets - self._row[where]
-                frames[where] = listed[offsets]
-                bounds[where, 0] = listed[heads]
-                bounds[where, 1] = listed[heads + steps.lengths[episode[where]] - 1] + 1
-        if len(final):
-            if steps.metadata.features[camera]["dtype"] == "video":
-                frames[final] = stops[episode[final]]
-            else:
-                assert steps._finals is not None
-                record[final] = steps._final_records[camera][steps._finals.file[episode[final]]]
-                frames[final] = bounds[final, 0] = steps._finals.row[episode[final]]
-            bounds[final, 1] = frames[final] + 1
-        fields = {"record": record, "frame_index": frames, "episode": bounds}
-        fields["guard"] = np.full(len(frames), GUARD, np.int64)
-        return {name: self._shaped(values) for name, values in fields.items()}
-
-
 def task_texts(metadata: LeRobotMetadata, numbers: Ints) -> np.ndarray:
     tasks = metadata.tasks
     unlisted = (numbers < 0) | (numbers >= len(tasks)) | np.isin(numbers, metadata._unlisted_tasks)
-    if (unknown := numbers[unlisted]).size:
+    unknown = numbers[unlisted]
+    if unknown.size:
         raise InvalidVideoError(
             f"{metadata.root} has steps with the task_index {unknown[0]}, but meta/ lists no "
             "such task. Restore the file of tasks."

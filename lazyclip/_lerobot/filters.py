@@ -82,7 +82,7 @@ def runs_of(
     for episode, row in steps.chunks():
         kept = row < limits[episode]
         if wanted is not None:
-            kept &= np.isin(steps.at(episode, row).column("task_index"), wanted)
+            kept &= np.isin(steps.column("task_index", episode, row), wanted)
         if step_mask is not None:
             kept &= step_mask[heads[episode] + row]
         joined = kept & np.roll(kept, 1) & (row > 0)
@@ -98,7 +98,8 @@ def _task_numbers(steps: Dataset, tasks: Iterable[str | int]) -> Ints:
     asked = [tasks] if isinstance(tasks, str) else list(tasks)
     texts = {task for task in asked if isinstance(task, str)}
     numbers = integers([task for task in asked if not isinstance(task, str)], "tasks").tolist()
-    if unknown := [*texts - set(listed), *(n for n in numbers if not 0 <= n < len(listed))]:
+    unknown = [*texts - set(listed), *(n for n in numbers if not 0 <= n < len(listed))]
+    if unknown:
         raise UsageError(
             f"{root} has no task {unknown[0]!r}. Give texts from LeRobotMetadata(root).tasks, or "
             "positions in that list."

@@ -40,7 +40,8 @@ def read_finals(
             rows = np.flatnonzero((places >= 0) & has_final[places])
             if not len(rows):
                 continue
-            if lacking := [n for n in names if FINAL + n not in parquet.schema_arrow.names]:
+            lacking = [n for n in names if FINAL + n not in parquet.schema_arrow.names]
+            if lacking:
                 raise InvalidVideoError(
                     f"{path} has no column {FINAL + lacking[0]!r}, so the observation after each "
                     'last action is incomplete. Pass last_step="drop", or leave that out with '

@@ -33,7 +33,8 @@ class FrameTimes(NamedTuple):
 def look(path: str) -> tuple[Address, FrameTimes]:
     address, video = catalog.identify(path, None, may_scan=False)
     if video is None:
-        if (timeline := from_header(open_source(path))) is not None:
+        timeline = from_header(open_source(path))
+        if timeline is not None:
             return address, timeline
         address, video = catalog.describe(path)
     return address, FrameTimes(
@@ -54,7 +55,8 @@ def origin(path: str) -> float:
 def from_header(source: ByteSource) -> FrameTimes | None:
     """None unless this is a whole MP4 with one video track, which shows all its samples."""
     track = mp4.track(source, times_only=True)
-    if (table := track.packets) is None or table.truncated or not table.flags[0] & KEY:
+    table = track.packets
+    if table is None or table.truncated or not table.flags[0] & KEY:
         return None
     shown = np.sort(table.pts)
     if (table.flags & HIDDEN).any() or shown[0] < table.pts[0] or not np.diff(shown).all():

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-
-from tensordict import NestedKey, unravel_key
+from typing import Any
 
 from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._lerobot.transitions import Key
@@ -24,13 +23,24 @@ def _default(name: str) -> Key:
     return tuple(_RENAMED.get(name, name).split("."))
 
 
-def keys_for(names: Sequence[str], key_map: Mapping[str, NestedKey]) -> dict[str, Key]:
+def _flat(key: Any) -> Key:
+    if isinstance(key, str):
+        return (key,)
+    if not (isinstance(key, tuple) and key):
+        raise UsageError(f"A key in key_map must be a string or a tuple of strings, got {key!r}.")
+    return tuple(name for part in key for name in _flat(part))
+
+
+def beside(key: Key, suffix: str) -> Key:
+    return (*key[:-1], f"{key[-1]}_{suffix}")
+
+
+def keys_for(names: Sequence[str], key_map: Mapping[str, Any]) -> dict[str, Key]:
     """The key of each name.
 
     A tensor can't hold other keys, so beside `action`, `action.gripper` keeps its dot.
     """
-    given = {name: unravel_key(key_map.get(name, _default(name))) for name in names}
-    keys = {name: (key,) if isinstance(key, str) else key for name, key in given.items()}
+    keys = {name: _flat(key_map.get(name, _default(name))) for name in names}
     leaves = set(keys.values())
     for name, key in keys.items():
         depth = next((n for n in range(1, len(key)) if key[:n] in leaves), None)
@@ -43,7 +53,8 @@ def refuse_clashes(keys: Mapping[str, Key]) -> None:
     owners = {key: name for name, key in keys.items()}
     for name, key in keys.items():
         for depth in range(1, len(key) + 1):
-            if (other := owners.get(key[:depth], name)) != name:
+            other = owners.get(key[:depth], name)
+            if other != name:
                 raise UsageError(
                     f"The columns {name!r} and {other!r} both need the key {key[:depth]}. "
                     "Move one with key_map=."

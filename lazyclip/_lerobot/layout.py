@@ -92,7 +92,8 @@ def warn_of(remarks: Iterable[Remark], episodes: Ints) -> None:
         if remark.doubt is None:
             pairs = zip(remark.episodes, remark.spare, strict=True)
             spare += [(episode, remark.path, n) for episode, n in pairs if episode in wanted]
-        elif mine := [episode for episode in remark.episodes if episode in wanted]:
+        elif not wanted.isdisjoint(remark.episodes):
+            mine = [episode for episode in remark.episodes if episode in wanted]
             doubts.append(remark._replace(episodes=mine))
     if spare:
         episode, path, count = min(spare)

@@ -168,7 +168,8 @@ class LeRobotMetadata:
         names = ["meta/stats.json", "meta/episodes_stats.jsonl"]
         # A conversion to v2.1 can leave the older file behind, and nothing updates it.
         for name in reversed(names) if not self._packed and self.version != "v2.0" else names:
-            if exists(path := self._path(name)):
+            path = self._path(name)
+            if exists(path):
                 with files.expecting(path):
                     whole = name.endswith(".json")
                     found = files.read_json(path) if whole else _pooled(self._episode_stats(path))
@@ -181,7 +182,8 @@ class LeRobotMetadata:
             files.read_json_lines(path, lambda row: (_whole(row["episode_index"]), row["stats"]))
         )
         episodes = self._episodes["episode_index"][self._episodes["length"] > 0].tolist()
-        if lacking := [episode for episode in episodes if episode not in found]:
+        lacking = [episode for episode in episodes if episode not in found]
+        if lacking:
             raise InvalidVideoError(
                 f"{path} has no line for episode {lacking[0]}, so the dataset's statistics are "
                 "unknown. Restore the file, or compute them from the steps."
@@ -205,7 +207,8 @@ class LeRobotMetadata:
 
     @functools.cached_property
     def _extension(self) -> dict[str, Any]:
-        if not exists(path := self._path(EXTENSION_PATH)):
+        path = self._path(EXTENSION_PATH)
+        if not exists(path):
             return {}
         found = files.read_json(path)
         with files.expecting(path):
@@ -317,7 +320,8 @@ class LeRobotMetadata:
         found = [self._path(_EPISODES_PATH.format(0, 0))]  # Reading it says why, if it is absent.
         chunk, file = 0, 1
         while True:
-            if exists(path := self._path(_EPISODES_PATH.format(chunk, file))):
+            path = self._path(_EPISODES_PATH.format(chunk, file))
+            if exists(path):
                 found.append(path)
                 file += 1
             elif file:
@@ -341,7 +345,8 @@ def positions_of(numbers: Ints, among: Ints, order: Ints | None = None) -> Ints:
 
 def chosen(argument: str, asked: Sequence[str], available: Sequence[str], root: str) -> list[str]:
     names = list(dict.fromkeys([asked] if isinstance(asked, str) else asked))
-    if unknown := [name for name in names if name not in available]:
+    unknown = [name for name in names if name not in available]
+    if unknown:
         raise UsageError(
             f"{argument} names {unknown}, which is not among those of {root}: {list(available)}."
         )
@@ -382,7 +387,8 @@ def _tensors(stats: dict[str, Any], path: str) -> Stats:
         }
         for column, entry in stats.items()
     }
-    if spoilt := [c for c, e in tensors.items() if not all(v.isfinite().all() for v in e.values())]:
+    spoilt = [c for c, e in tensors.items() if not all(v.isfinite().all() for v in e.values())]
+    if spoilt:
         warnings.warn(
             f"{path} has null, NaN or infinite statistics for {spoilt}. Compute those from the "
             "steps before normalizing with them.",

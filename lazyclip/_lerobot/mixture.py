@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lazyclip._index.index import Ints
-from lazyclip._lerobot.dataset import Entry
-from lazyclip._lerobot.keys import refuse_clashes
+from lazyclip._lerobot.keys import beside, refuse_clashes
 from lazyclip._lerobot.metadata import positions_of
-from lazyclip._lerobot.selection import Selection
+from lazyclip._lerobot.selection import ABSOLUTE_INDEX as ABSOLUTE_INDEX
+from lazyclip._lerobot.selection import Entries, Selection
 from lazyclip._lerobot.transitions import Key
-from lazyclip._reference.rows import group_rows, window_at
+from lazyclip._reference.rows import group_rows
 from lazyclip.errors import UsageError
 
 DATASET: Key = ("dataset_index",)
-# The dataset's own `index`. TorchRL's samples have the buffer's positions under that name.
-ABSOLUTE_INDEX: Key = ("absolute_index",)
 
-Entries = dict[Key, Entry]
 # For each dataset, the offsets in steps of each key that is a window.
 Windows = Sequence[Mapping[Key, Ints]]
-
-
-def beside(key: Key, suffix: str) -> Key:
-    return (*key[:-1], f"{key[-1]}_{suffix}")
 
 
 class Mixture:
@@ -98,18 +91,14 @@ class Mixture:
             # A dataset with no rows here still adds its keys.
             where = groups.get(number, dataset[:0])
             for key, entry in make(number, where).items():
-                fields = entry if isinstance(entry, dict) else {"": entry}
-                for field, values in fields.items():
-                    shape = (len(dataset), *values.shape[1:])
-                    into = joined.setdefault(key, {})
-                    if field not in into:
-                        into[field] = np.full(
-                            shape, None if values.dtype == object else 0, values.dtype
-                        )
-                    into[field][where] = values
-        return {key: fields.get("", fields) for key, fields in joined.items()}
+                if isinstance(entry, dict):
+                    for field, values in entry.items():
+                        _scatter(joined.setdefault(key, {}), field, values, where, len(dataset))
+                else:
+                    _scatter(joined, key, entry, where, len(dataset))
+        return joined
 
-    def _widened(self, key: Key, entry: Any, ndim: int) -> Entry:
+    def _widened(self, key: Key, entry: Any, ndim: int) -> Any:
         if key not in self._kinds:
             return entry
         shape, dtype = self._kinds[key]
@@ -144,27 +133,18 @@ class Mixture:
                     f"The entries at {self.place_keys} name no step of {steps.metadata.root}. "
                     "Change them only in a transform that comes after the buffer's own."
                 )
-            return dict(self._around(selection, episode, row, windows[number]))
+            found = selection.neighbours(episode, row, windows[number])
+            for key in found if self.several else ():
+                source = key[1:] if key[0] == "next" and key not in selection.names else key
+                found[key] = self._widened(source, found[key], 1 + (source in windows[number]))
+            return selection.labels(episode, row) | found
 
         return self._join(dataset, make)
 
-    def _around(
-        self, selection: Selection, episode: Ints, row: Ints, windows: Mapping[Key, Ints]
-    ) -> Iterator[tuple[Key, Entry]]:
-        steps, here = selection.steps, selection.steps.at(episode, row)
-        if "task" not in selection.stored and "task_index" in selection.stored:
-            yield selection.keys["task"], here.column("task")
-        if "index" in selection.stored and ABSOLUTE_INDEX not in selection.names:
-            yield ABSOLUTE_INDEX, here.column("index")
-        stops = selection.next_stops(episode)
-        following = np.minimum(row + 1, stops - 1)
-        wanted = [(key, key, row, steps.lengths[episode]) for key in windows]
-        wanted += [(key, ("next", *key), following, stops) for key in selection.following]
-        after = steps.at(episode, following) if selection.following else here
-        for key, out_key, taken, stop in wanted:
-            at = after
-            if key in windows:
-                taken, is_pad = window_at(taken, windows[key], np.zeros_like(stop), stop)
-                at = steps.at(episode[:, None], taken)
-                yield beside(out_key, "is_pad"), is_pad
-            yield out_key, self._widened(key, selection.entry(at, key), at.ndim)
+
+def _scatter(arrays: dict[Any, Any], key: Any, values: np.ndarray, where: Ints, count: int) -> None:
+    """Write some rows of `arrays[key]`, which starts as `count` empty rows."""
+    if key not in arrays:
+        empty = None if values.dtype == object else 0
+        arrays[key] = np.full((count, *values.shape[1:]), empty, values.dtype)
+    arrays[key][where] = values

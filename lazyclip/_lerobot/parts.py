@@ -119,12 +119,14 @@ class PartReader:
                     return part
             return None
 
-        if part := stored.load(name, parse):
+        part = stored.load(name, parse)
+        if part:
             return part
         with _lock(name, wait) as mine:
             if not mine:
                 return None
-            if part := stored.load(name, parse):
+            part = stored.load(name, parse)
+            if part:
                 return part
             part = self.build(positions)
             cache_folder.store(name, stored.to_bytes(part.header | {"state": state}, part.arrays))
@@ -165,7 +167,8 @@ class PartReader:
         pictures = [camera for camera in self._cameras if camera not in self._claims]
         table = StepTable(metadata, positions, self._data, self._names, pictures)
         times = table.columns.get("timestamp")
-        if unknown := times is None or times.ndim != 1:
+        unknown = times is None or times.ndim != 1
+        if unknown:
             times = _rows_within(self._lengths[positions]) / metadata.fps
         found = layout.check(metadata, positions, self._cameras, self._claims, times)
         if unknown:

@@ -134,8 +134,8 @@ def settle(
     exact = len(stretch) == len(times)
     if exact and not unclaimed:
         return None, None  # Each frame has a row, and no other frames could be meant.
-    if times[0] > half and times[0] >= (late := lead()) - half:
-        times = times - late
+    if times[0] > half and times[0] >= lead() - half:
+        times = times - lead()
     asked = shown[stretch.start] + times
     frames = np.minimum(shown.searchsorted(asked - half), len(shown) - 1)
     errors = np.abs(shown[frames] - asked)

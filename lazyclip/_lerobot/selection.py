@@ -7,23 +7,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from tensordict import NestedKey, NonTensorData, NonTensorStack, TensorDict
 
 from lazyclip._index.index import Ints
 from lazyclip._lerobot import layout
-from lazyclip._lerobot.dataset import Dataset, DatasetRows, Entry
+from lazyclip._lerobot.dataset import Dataset, Entry
 from lazyclip._lerobot.filters import StepRanges, runs_of
-from lazyclip._lerobot.keys import all_names, keys_for, refuse_clashes
+from lazyclip._lerobot.keys import all_names, beside, keys_for, refuse_clashes
 from lazyclip._lerobot.metadata import LeRobotMetadata, chosen
 from lazyclip._lerobot.table import is_numeric
 from lazyclip._lerobot.transitions import OUTCOMES, Key, drops_last, observed, outcomes
+from lazyclip._reference.rows import window_at
 from lazyclip._runtime.arguments import whole_number
 from lazyclip.errors import LazyClipWarning, UsageError
-from lazyclip.ref import from_fields
 
 # Small, and needed to tell steps apart, so `columns=` does not remove them.
 BOOKKEEPING = ("index", "timestamp", "task_index")
+# The dataset's own `index`. TorchRL's samples have the buffer's positions under that name.
+ABSOLUTE_INDEX: Key = ("absolute_index",)
+
+Entries = dict[Key, Entry]
 
 
 class Selection:
@@ -39,7 +41,7 @@ class Selection:
         split: str | None = None,
         cameras: Sequence[str] | None = None,
         columns: Sequence[str] | None = None,
-        key_map: Mapping[str, NestedKey] | None = None,
+        key_map: Mapping[str, Any] | None = None,
         tasks: Iterable[str | int] | None = None,
         step_mask: Any = None,
         drop_n_last_frames: int = 0,
@@ -88,60 +90,83 @@ class Selection:
         if self.last_step:
             if self.last_step != "drop":
                 steps.load_finals([self.names[key] for key in self.following])
-            last = steps.at(np.arange(len(steps.lengths)), steps.lengths - 1)
-            flags = {k: self.entry(last, k) for k in OUTCOMES if k in self.names}
+            stated = [key for key in OUTCOMES if key in self.names]
+            flags = self.read(stated, np.arange(len(steps.lengths)), steps.lengths - 1)
             self._dropped = drops_last(flags, steps.has_final, self.last_step)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("steps", "stored", "keys", "last_step")
-        runs = self.runs.to_bytes(self.steps.lengths)
-        return {name: vars(self)[name] for name in kept} | {"runs": runs}
+        # A stored format, inside the pickles of buffers. It holds plain values.
+        return {
+            "steps": self.steps.__getstate__(),
+            "stored": self.stored,
+            "keys": self.keys,
+            "last_step": self.last_step,
+            "runs": self.runs.to_bytes(self.steps.lengths),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, runs=StepRanges.from_bytes(state["runs"], state["steps"].lengths))
+        steps = state["steps"]
+        if not isinstance(steps, Dataset):  # It is one in a buffer of format 2.
+            steps = Dataset.__new__(Dataset)
+            steps.__setstate__(state["steps"])
+        runs = StepRanges.from_bytes(state["runs"], steps.lengths)
+        vars(self).update(state, steps=steps, runs=runs)
         self._find_ends()
 
-    def entry(self, at: DatasetRows, key: Key) -> Any:
-        """What the dataset has under `key`."""
-        name = self.names[key]
-        # TorchRL gives rewards and flags a last dimension of 1.
-        is_vector = key[0] == "next" or name in self.steps.metadata._vectors
-        if not is_vector or name in self.steps.cameras:
-            return at.entry(name)
-        values = at.column(name)
-        return values[..., None] if values.ndim == at.ndim and values.dtype != object else values
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Selection:
+        selection = cls.__new__(cls)
+        selection.__setstate__(state)
+        return selection
 
-    def rows(self, episode: Ints, row: Ints) -> dict[Key, Entry]:
+    def read(self, keys: Sequence[Key], episode: Ints, row: Ints) -> dict[Key, Any]:
+        """What the dataset has under these keys."""
+        found, entries = self.steps.read([self.names[key] for key in keys], episode, row), {}
+        for key, (name, entry) in zip(keys, found.items(), strict=True):
+            # TorchRL gives rewards and flags a last dimension of 1.
+            is_vector = key[0] == "next" or name in self.steps.metadata._vectors
+            if is_vector and name not in self.steps.cameras:
+                is_scalar = entry.ndim == row.ndim and entry.dtype != object
+                entry = entry[..., None] if is_scalar else entry
+            entries[key] = entry
+        return entries
+
+    def rows(self, episode: Ints, row: Ints) -> Entries:
         """What a storage holds for these steps."""
-        at = self.steps.at(episode, row)
-        entries = {self.keys[name]: self.entry(at, self.keys[name]) for name in self.stored}
+        entries = self.read([self.keys[name] for name in self.stored], episode, row)
         if self.last_step:
             left = self.steps.lengths[episode] - 1 - row
             entries |= outcomes(entries, left == 0, left == self._dropped[episode], self.last_step)
         return entries
 
-    def next_stops(self, episode: Ints) -> Ints:
-        """Where the rows that next observations come from stop."""
-        return self.steps.lengths[episode] + self.steps.has_final[episode]
+    def labels(self, episode: Ints, row: Ints) -> Entries:
+        """The task's text and the dataset's own index, which a buffer adds to its samples."""
+        names = {}
+        if "task" not in self.stored and "task_index" in self.stored:
+            names["task"] = self.keys["task"]
+        if "index" in self.stored and ABSOLUTE_INDEX not in self.names:
+            names["index"] = ABSOLUTE_INDEX
+        return {names[name]: entry for name, entry in self.steps.read(names, episode, row).items()}
 
-    def everything(self) -> TensorDict:
-        """All the steps, with their next observations."""
-        episode, row = self.runs.locate(np.arange(self.runs.total))
-        entries = self.rows(episode, row)
+    def neighbours(self, episode: Ints, row: Ints, windows: Mapping[Key, Ints]) -> Entries:
+        """Windows, with their masks, and next observations. `windows` has offsets in steps."""
+        lengths = self.steps.lengths[episode]
+        entries = self._windows(windows, episode, row, lengths)
         if self.following:
-            at = self.steps.at(episode, np.minimum(row + 1, self.next_stops(episode) - 1))
-            entries |= {("next", *key): self.entry(at, key) for key in self.following}
-        return TensorDict({key: as_value(entry) for key, entry in entries.items()}, [len(row)])
+            stops = lengths + self.steps.has_final[episode]
+            row = np.minimum(row + 1, stops - 1)
+            windowed = {key: windows[key] for key in self.following if key in windows}
+            after = self.read([key for key in self.following if key not in windows], episode, row)
+            after |= self._windows(windowed, episode, row, stops)
+            entries |= {("next", *key): entry for key, entry in after.items()}
+        return entries
 
-
-def as_value(entry: Entry, shape: tuple[int, ...] | None = None) -> Any:
-    """An entry as a tensordict holds it, with `shape` in place of its first dimension."""
-    if isinstance(entry, dict):
-        return from_fields({name: as_value(values, shape) for name, values in entry.items()})
-    if shape is not None:
-        entry = entry.reshape((*shape, *entry.shape[1:]))
-    if entry.dtype != object:
-        return torch.from_numpy(entry)
-    if not entry.ndim or not entry.size:
-        return NonTensorData(entry.item() if entry.size else None, batch_size=entry.shape)
-    return NonTensorStack(*(entry if entry.ndim == 1 else map(as_value, entry)))
+    def _windows(
+        self, windows: Mapping[Key, Ints], episode: Ints, row: Ints, stops: Ints
+    ) -> Entries:
+        entries: Entries = {}
+        for key, offsets in windows.items():
+            taken, is_pad = window_at(row, offsets, np.zeros_like(stops), stops)
+            entries[beside(key, "is_pad")] = is_pad
+            entries |= self.read([key], episode[:, None], taken)
+        return entries

@@ -103,7 +103,8 @@ class StepTable:
         path, names = self.paths[number], [*_PLACE, *self._names]
         with files.open_parquet(open_source(path)) as parquet:
             present = set(parquet.schema_arrow.names)
-            if lacking := [name for name in names + self._images if name not in present]:
+            lacking = [name for name in names + self._images if name not in present]
+            if lacking:
                 raise InvalidVideoError(
                     f"{path} has no column {lacking[0]!r}. Restore the file, or leave that out "
                     "with columns= or cameras=."
@@ -120,7 +121,8 @@ class StepTable:
                 _numbers(batch[name], name, path).reshape(len(batch)).astype(np.int64)
                 for name in _PLACE
             )
-        if path in self._owners and (others := episodes[episodes != self._owners[path]]).size:
+        others = episodes[episodes != self._owners.get(path, episodes)]
+        if others.size:
             cause = f"its rows have the episode_index {others[0]}"
             raise _bad_episode(path, self._owners[path], cause)
         positions = positions_of(episodes, self._episodes)

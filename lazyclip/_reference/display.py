@@ -50,15 +50,15 @@ def html(ref: Any) -> str:
     if not ref.shape.numel():
         return summary
     try:
-        thumbnails, labels = _sheet.strip(ref, _THUMBNAILS, 112)
+        shown = _sheet.spread(References.of(ref).request(None), _THUMBNAILS)
+        thumbnails, labels = _sheet.strip(shown, 112)
         if len(ref.sources) > 1:
-            names = _sheet.spread(ref, _THUMBNAILS).unbind(0)
-            labels = [
-                f"{label}\n{os.path.basename(one.source)[-20:]}"
-                for label, one in zip(labels, names, strict=True)
-            ]
+            for place, number in enumerate(shown.which):
+                address: Any = shown.videos[number]
+                labels[place] += f"\n{os.path.basename(address.path)[-20:]}"
     except LazyClipError as error:
         return f"{summary}<p>{escape(str(error))}</p>"
-    _sheet.contact_sheet(thumbnails, labels, _THUMBNAILS).save(picture := io.BytesIO(), "PNG")
+    picture = io.BytesIO()
+    _sheet.contact_sheet(thumbnails, labels, _THUMBNAILS).save(picture, "PNG")
     encoded = base64.b64encode(picture.getvalue()).decode()
     return f'{summary}<img src="data:image/png;base64,{encoded}">'

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
-from lazyclip._reference.rows import References
+from lazyclip._decode.reader import Reader
+from lazyclip._decode.request import Request
+from lazyclip._sources.kinds import open_all
 from lazyclip.errors import UsageError, printable
 
 if TYPE_CHECKING:
@@ -33,23 +36,23 @@ def to_rgb(frames: torch.Tensor) -> torch.Tensor:
     return frames.expand(-1, 3, -1, -1)
 
 
-def spread(ref: Any, count: int) -> Any:
-    """Up to `count` of a reference's frames, evenly from its first to its last."""
-    total = ref.shape.numel()
-    places = torch.linspace(0, total - 1, min(count, total), dtype=torch.float64).round().long()
-    return ref.reshape(-1)._take(places)
+def spread(request: Request, count: int) -> Request:
+    """Up to `count` of the frames, evenly from the first to the last, in their own dtype."""
+    total = len(request.frames)
+    places = np.linspace(0, total - 1, min(count, total)).round().astype(np.int64)
+    used, which = np.unique(request.which[places], return_inverse=True)
+    return Request([request.videos[number] for number in used], which, request.frames[places])
 
 
-def strip(ref: Any, count: int, longest: int) -> tuple[list[torch.Tensor], list[str]]:
-    """Thumbnails across a reference, and labels with their frame numbers and times."""
-    picked = spread(ref, count)
-    first = picked._take(0).decode(device="cpu")
-    size = thumbnail_size(first.shape[-2], first.shape[-1], longest)
-    frames = picked.decode(size=size, device="cpu")
-    if frames.shape[1] == 3 and References.of(picked).defaults.dtype:  # Undo its out_dtype.
-        frames = frames.byte()
-    shown = zip(picked.frame_index.tolist(), picked.timestamps.tolist(), strict=True)
-    return list(to_rgb(frames)), [f"#{frame}  {seconds:.3f} s" for frame, seconds in shown]
+def strip(request: Request, longest: int) -> tuple[list[torch.Tensor], list[str]]:
+    """Thumbnails of the frames, and labels with their numbers and times."""
+    _, height, width = Reader().formats(request)[0].shape
+    (frames,) = Reader(size=thumbnail_size(height, width, longest)).read([request])
+    sources, labels = open_all(request.videos), []
+    for number, frame in zip(request.which, request.frames, strict=True):
+        (seconds,) = sources[number].seconds(sources[number].resolve(frame[None]))
+        labels.append(f"#{frame}  {seconds:.3f} s")
+    return list(to_rgb(frames)), labels
 
 
 def contact_sheet(

@@ -162,7 +162,8 @@ def _identify(
     key = _key(address, stamp)
     with _scan_lock(source.name), naming_shortages(source.name):
         known = _scanned().get(key)
-        if known and isinstance(video := opened().get(known), Video) and video.name == source.name:
+        video = opened().get(known)
+        if known and isinstance(video, Video) and video.name == source.name:
             return known, video
         index = index_cache.load(key)
         if index is None or not (index.verified or source.remote):
@@ -302,7 +303,8 @@ def _reopen(address: Address) -> Video:
         raise remote.changed(source.name)
     if address.fingerprint in (UNKNOWN, _fingerprint(source, stamp)):
         by_tables = address.extra and digest == UNKNOWN and not source.remote
-        if by_tables and (video := _unscanned(source, address._replace(path=source.name), stamp)):
+        video = _unscanned(source, address._replace(path=source.name), stamp) if by_tables else None
+        if video:
             return video
         _, video = _identify(source, address.stream, may_scan=True)
         assert video is not None
@@ -312,7 +314,8 @@ def _reopen(address: Address) -> Video:
         # references have the digest of the frames from there on, and keep meaning those.
         keyframes = video.index.flags[video.index.packets] & KEY
         for first in np.flatnonzero(keyframes)[:_MOST_UNLISTED].tolist():
-            if (index := video.index.from_frame(first)).digest == digest:
+            index = video.index.from_frame(first)
+            if index.digest == digest:
                 index_cache.store(index, (address.fingerprint, digest, address.stream), None)
                 return replace(video, index=index)
     raise _changed(source.name)

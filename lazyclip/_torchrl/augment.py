@@ -146,7 +146,8 @@ class AugmentClipTransform(BufferTransform):
         if not self._random:
             return np.tile([0.5, 0.5, 0.5, 0.5, 1.0], (clips, 1))
         entropy = [int(torch.randint(2**62, (), generator=self._generator, device="cpu"))]
-        if worker := torch.utils.data.get_worker_info():
+        worker = torch.utils.data.get_worker_info()
+        if worker:
             # Every worker, in every epoch, starts from a copy of the same generator.
             entropy.append(worker.seed)
         return np.random.default_rng(entropy).random((clips, 5))

@@ -14,6 +14,7 @@ from tensordict import NestedKey, TensorDictBase
 from torchrl.envs.transforms import Transform
 
 from lazyclip._decode.reader import Reader
+from lazyclip._decode.request import Request
 from lazyclip._index.index import Ints
 from lazyclip._reference.rows import References
 from lazyclip._runtime.versions import refuse_newer
@@ -23,7 +24,8 @@ from lazyclip.errors import UsageError
 from lazyclip.ref import holds_references, output_device
 
 # Where frames go, and their references.
-Outputs = Iterable[tuple[NestedKey, References]]
+Output = tuple[NestedKey, References]
+Outputs = Iterable[Output]
 
 
 class BufferTransform(Transform):
@@ -72,23 +74,43 @@ class DecodingTransform(BufferTransform):
     _offsets: list[Ints | None]
     _reader: Reader
     _works_row_by_row = _decodes_on_demand = True
+    _decodes = True  # If false, samples keep their references.
     _if_no_references = "Check in_keys, and that nothing decoded it before."
 
     def _outputs(self, out_key: NestedKey, rows: References, offsets: Ints | None) -> Outputs:
         return [(out_key, rows)]
 
-    def _read(self, wanted: list[tuple[NestedKey, References]], device: Any) -> list[torch.Tensor]:
+    def _requests(self, wanted: list[Output]) -> list[Request]:
+        """What `_read` asks of the reader."""
+        return [rows.request(self.dtype) for _, rows in wanted]
+
+    def _read(self, wanted: list[Output], device: Any) -> list[torch.Tensor]:
         """For each key, a tensor with an entry for each of its rows."""
-        return self._reader.read([rows.request(self.dtype) for _, rows in wanted], device)
+        return self._reader.read(self._requests(wanted), device)
 
     def _is_wanted(self, read: reads.Read, out_key: NestedKey) -> bool:
         names = out_key, next_key(out_key)
         return read.keys is None or any(read.wants(n) or read.wants(pad_key(n)) for n in names)
 
+    def requests(self, data: TensorDictBase) -> list[tuple[Reader, Request]]:
+        """The frames that transforming `data` would decode."""
+        groups = self._wanted(data, optional=False)[0].values() if self._decodes else ()
+        return [(self._reader, request) for group in groups for request in self._requests(group)]
+
     def _decode(self, data: TensorDictBase, optional: bool = False) -> dict[NestedKey, Any]:
         """The entries to add to `data`."""
-        wanted: dict[torch.device, list[tuple[NestedKey, References]]] = {}
-        results, read = {}, reads.current()
+        wanted, results = self._wanted(data, optional)
+        for device, group in wanted.items():
+            for (name, rows), frames in zip(group, self._read(group, device), strict=True):
+                results[name] = rows.shaped(frames)
+        return results
+
+    def _wanted(
+        self, data: TensorDictBase, optional: bool
+    ) -> tuple[dict[torch.device, list[Output]], dict[NestedKey, Any]]:
+        """The references to decode onto each device, and the masks of their windows."""
+        wanted: dict[torch.device, list[Output]] = {}
+        masks, read = {}, reads.current()
         for key, out_key, offsets in zip(self.in_keys, self.out_keys, self._offsets, strict=True):
             value = torchrl_refs.convert(self._entry(data, key, optional))
             if value is None:
@@ -105,10 +127,7 @@ class DecodingTransform(BufferTransform):
             for name, rows in self._outputs(out_key, given, offsets):
                 if offsets is not None:
                     rows, is_pad = rows.window(offsets)
-                    results[pad_key(name)] = torch.from_numpy(is_pad).to(device)
+                    masks[pad_key(name)] = torch.from_numpy(is_pad).to(device)
                 if read is None or read.wants(name):
                     wanted.setdefault(device, []).append((name, rows))
-        for device, group in wanted.items():
-            for (name, rows), frames in zip(group, self._read(group, device), strict=True):
-                results[name] = rows.shaped(frames)
-        return results
+        return wanted, masks

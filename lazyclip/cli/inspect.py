@@ -21,7 +21,7 @@ from lazyclip._sources.frame_source import Video
 from lazyclip._sources.track import VIDEO
 from lazyclip.cli import targets
 from lazyclip.cli.recordings import Report, folders_of
-from lazyclip.cli.units import size_text
+from lazyclip.cli.units import print_table, size_text
 from lazyclip.errors import VideoNotFoundError
 
 # Past this many pixels decoded for one random frame, about 10 ms of a core, advise re-encoding.
@@ -92,9 +92,7 @@ def _print_table(found: list[dict[str, Any]]) -> None:
                 f"{facts['packets_per_random_frame']:.1f}",
             )
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *cells in rows:
-        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+    print_table(rows)
     frames, size = (sum(facts[key] for facts in found) for key in ("frames", "bytes"))
     print(f"\n{len(found):,} video(s), {frames:,} frames, {size_text(size)}")
     for advice, count in Counter(line for facts in found for line in facts["advice"]).items():
@@ -103,16 +101,11 @@ def _print_table(found: list[dict[str, Any]]) -> None:
 
 
 def _add_holders(found: dict[str, dict[str, Any]], reports: list[Report]) -> None:
-    held = {
-        listed.path + VIDEO: {
-            one.name: one.why for one in report.holders if segment in one.segments
-        }
-        for report in reports
-        for segment, listed in report.listing.listed.items()
-    }
-    for path, facts in found.items():
-        if (holders := held.get(os.path.realpath(path))) is not None:
-            facts["held_by"] = holders
+    by_real_path = {os.path.realpath(path): facts for path, facts in found.items()}
+    for report in reports:
+        for segment, listed in report.listing.listed.items():
+            holders = {one.name: one.why for one in report.holders if segment in one.segments}
+            by_real_path.get(listed.path + VIDEO, {})["held_by"] = holders
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -14,13 +14,15 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from lazyclip._decode.request import Request
 from lazyclip._io.progress import progress
+from lazyclip._lerobot import layout
+from lazyclip._lerobot.dataset import Dataset
 from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._reference import sheet as _sheet
-from lazyclip._torchrl.lerobot.buffer import load_lerobot
+from lazyclip._sources import catalog
 from lazyclip.cli import targets
 from lazyclip.errors import VideoNotFoundError
-from lazyclip.ref import VideoClipRef
 
 T = TypeVar("T")
 
@@ -41,14 +43,21 @@ def _spread(items: Sequence[T], count: int) -> list[T]:
     return [items[place] for place in places]
 
 
-def _episodes(root: str, rows: int) -> Iterator[tuple[str, VideoClipRef]]:
+def _episodes(root: str, rows: int) -> Iterator[tuple[str, Request]]:
     metadata = LeRobotMetadata(root)
-    cameras = list(metadata.cameras)
-    keys = {camera: f"camera{place}" for place, camera in enumerate(cameras)}
-    for episode in _spread(metadata.episodes, max(1, rows // max(1, len(cameras)))):
-        steps = load_lerobot(root, episodes=[episode], columns=[], key_map=keys)
-        for camera, key in keys.items():
-            yield f"episode {episode}, {camera.rpartition('.')[2]}", steps[key]
+    cameras = metadata.cameras
+    shown = _spread(layout.select(metadata, None).tolist(), max(1, rows // max(1, len(cameras))))
+    names = list(metadata.features.keys() & {"timestamp"})
+    steps = Dataset(metadata, np.array(shown), cameras, names, shared=False)
+    for place, episode in enumerate(steps.episodes):
+        for camera in cameras:
+            request = steps.request(camera, np.array(place), np.arange(steps.lengths[place]))
+            yield f"episode {episode}, {camera.rpartition('.')[2]}", request
+
+
+def _whole_file(path: str) -> Request:
+    _, video = catalog.describe(path)
+    return Request([video], np.zeros(video.length(), np.int64), np.arange(video.length()))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -57,15 +66,15 @@ def run(arguments: argparse.Namespace) -> int:
     loose = [path for path in paths if not path.startswith(tuple(f"{d}/" for d in datasets))]
     clips = [clip for root in datasets for clip in _episodes(root, arguments.rows)]
     for path in _spread(loose, arguments.rows):
-        clips.append((os.path.basename(path)[-30:], VideoClipRef.from_file(path)))
+        clips.append((os.path.basename(path)[-30:], _whole_file(path)))
     if not clips:
         raise VideoNotFoundError(f"{datasets[0]} has no cameras, so there is nothing to show.")
 
     cells = arguments.columns * (arguments.rows if len(clips) == 1 else 1)
     frames, labels = [], []
     with progress("Decoding", len(clips), "row") as advance:
-        for title, ref in clips:
-            thumbnails, captions = _sheet.strip(ref, cells, _SIDE)
+        for title, request in clips:
+            thumbnails, captions = _sheet.strip(_sheet.spread(request, cells), _SIDE)
             blanks = -len(thumbnails) % arguments.columns if len(clips) > 1 else 0
             frames += thumbnails + [torch.full((3, 1, 1), 32, dtype=torch.uint8)] * blanks
             labels += [f"{captions[0]}\n{title}", *captions[1:], *[""] * blanks]

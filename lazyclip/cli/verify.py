@@ -15,11 +15,12 @@ from itertools import pairwise
 import numpy as np
 
 from lazyclip._decode.driver import play
+from lazyclip._decode.reader import Reader
 from lazyclip._io.progress import progress
 from lazyclip._io.source import is_shortage
 from lazyclip._lerobot.layout import misplaced, read_layout, select, warn_of
 from lazyclip._lerobot.parts import PART_STEPS, PartReader
-from lazyclip._lerobot.selection import Selection, as_value
+from lazyclip._lerobot.selection import Selection
 from lazyclip._lerobot.transitions import observed
 from lazyclip._reference.display import frame_ranges
 from lazyclip._reference.rows import group_rows
@@ -28,7 +29,7 @@ from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
 from lazyclip.errors import DamagedVideoError, LazyClipError, VideoChangedError
 
-_CHUNK_FRAMES = 256
+_CHUNK_FRAMES, _CHUNK_IMAGES = 256, 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -129,9 +130,10 @@ def _check_dataset(root: str) -> Iterator[str]:
         steps.load_finals([selection.names[key] for key in following])
         ended = np.flatnonzero(steps.has_final)
         for episode, row in (*steps.chunks(), (ended, steps.lengths[ended])):
-            for camera in pictures if len(row) else ():
-                for part in as_value(steps.at(episode, row).references(camera)).split(64):
-                    part.decode()
+            for first in range(0, len(row), _CHUNK_IMAGES):
+                some = slice(first, first + _CHUNK_IMAGES)
+                for camera in pictures:
+                    Reader().read([steps.request(camera, episode[some], row[some])])
         if "task_index" in steps.names and "tasks" not in unreadable:
             steps.check_tasks()
         placed = timed.place(select(metadata, episodes))[1]

@@ -23,8 +23,9 @@ class Item(dict[str, Any]):
 def _already_stacked(values: Sequence[Any]) -> torch.Tensor | None:
     """The tensor that `values` are the rows of, in order, if they are frames and there is one."""
     first = values[0]
-    if type(first) is not torch.Tensor or first.ndim < 3 or (base := first._base) is None:
+    if type(first) is not torch.Tensor or first.ndim < 3 or first._base is None:
         return None
+    base = first._base
     if not (base.is_contiguous() and base.numel() == len(values) * first.numel()):
         return None
     batch = base.view(len(values), *first.shape)

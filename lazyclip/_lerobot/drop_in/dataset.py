@@ -42,7 +42,8 @@ class LeRobotDataset(lerobot_private.LeRobotDataset):
         if type(reader) is lerobot_private.DatasetReader:
             DatasetReader.adopt(reader, self._size)
         elif reader is not None and not isinstance(reader, DatasetReader):
-            if (storage := self.meta.storage_format) == "lerobot":
+            storage = self.meta.storage_format
+            if storage == "lerobot":
                 raise lerobot_private.changed(
                     f"its LeRobotDataset reads through a {type(reader).__name__}"
                 )

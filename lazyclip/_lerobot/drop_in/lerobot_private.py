@@ -57,9 +57,11 @@ apply_rgb_transforms = find("datasets.video_utils", "apply_rgb_transforms")
 convert_image_depth_units = find("datasets.video_utils", "convert_image_depth_units")
 dequantize_depth_frames = find("datasets.video_utils", "dequantize_depth_frames")
 
-if others := set(inspect.signature(DatasetReader).parameters) ^ _READER_ARGUMENTS:
+others = set(inspect.signature(DatasetReader).parameters) ^ _READER_ARGUMENTS
+if others:
     raise changed(f"the arguments of its DatasetReader differ in {sorted(others)}")
-if lacking := [name for name in _READER_MEMBERS if not hasattr(DatasetReader, name)]:
+lacking = [name for name in _READER_MEMBERS if not hasattr(DatasetReader, name)]
+if lacking:
     raise changed(f"its DatasetReader has no {lacking[0]}")
 if VERSION.split(".")[:2] != _TESTED.split(".")[:2]:
     warnings.warn(

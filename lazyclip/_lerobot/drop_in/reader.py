@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lazyclip._decode.reader import Reader
+from lazyclip._decode.reader import Reader, checked_size
 from lazyclip._index.index import Ints
 from lazyclip._lerobot import layout
-from lazyclip._lerobot.dataset import Dataset, DatasetRows, task_texts
+from lazyclip._lerobot.dataset import Dataset, task_texts
 from lazyclip._lerobot.drop_in import lerobot_private, rows
 from lazyclip._lerobot.drop_in.collation import Item
 from lazyclip._lerobot.filters import StepRanges
@@ -50,12 +50,13 @@ class DatasetReader(lerobot_private.DatasetReader):
     @classmethod
     def adopt(cls, reader: Any, size: Any) -> None:
         """Turn one of LeRobot's readers, which has loaded nothing yet, into one of these."""
-        if lacking := [name for name in lerobot_private.READER_STATE if name not in vars(reader)]:
+        lacking = [name for name in lerobot_private.READER_STATE if name not in vars(reader)]
+        if lacking:
             raise lerobot_private.changed(f"its DatasetReader has no {lacking[0]}")
         meta, root = reader._meta, str(reader.root)
         chosen("delta_timestamps", list(reader.delta_indices or ()), list(meta.features), root)
         sizes = size if isinstance(size, Mapping) else dict.fromkeys(meta.camera_keys, size)
-        sizes = {camera: Reader(size=own).size for camera, own in sizes.items() if own is not None}
+        sizes = {camera: checked_size(own) for camera, own in sizes.items() if own is not None}
         chosen("size", list(sizes), meta.video_keys, f"the videos of {root}")
         cameras: dict[Any, list[str]] = {}
         for camera in meta.video_keys:
@@ -133,28 +134,30 @@ class DatasetReader(lerobot_private.DatasetReader):
 
     def get_items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         steps, runs, *_ = self._open()
-        if (table := self.__dict__["hf_dataset"]) is not None:
+        table = self.__dict__["hf_dataset"]
+        if table is not None:
             transform = table.format["format_kwargs"].get("transform")
             if transform is not lerobot_private.hf_transform_to_torch:
                 raise UsageError(_OWN_TABLE)
         if not len(indices):
             return []
         positions = integers(indices, "indices")
-        if (outside := positions[(positions < -runs.total) | (positions >= runs.total)]).size:
+        outside = positions[(positions < -runs.total) | (positions >= runs.total)]
+        if outside.size:
             raise IndexError(f"The dataset has {runs.total} rows, so {outside[0]} is out of range.")
         episode, row = runs.locate(positions % runs.total)
 
-        meta, here = self._meta, steps.at(episode, row)
-        wanted = dict.fromkeys(meta.features, here)
+        meta = self._meta
+        wanted = dict.fromkeys(meta.features, (episode, row))
         pads = {}
         for name, offsets in (self.delta_indices or {}).items():
             taken, is_pad = window_at(row, offsets, np.zeros_like(row), steps.lengths[episode])
-            wanted[name] = steps.at(episode[:, None], taken)
+            wanted[name] = episode[:, None], taken
             pads[f"{name}_is_pad"] = torch.from_numpy(is_pad)
         videos = {name: wanted.pop(name) for name in meta.video_keys}
-        batch = {name: self._column(name, at) for name, at in wanted.items()}
+        batch = {name: self._column(name, *where) for name, where in wanted.items()}
         batch |= pads | self._frames(videos)
-        batch["task"] = task_texts(steps.metadata, here.column("task_index")).tolist()
+        batch["task"] = task_texts(steps.metadata, steps.column("task_index", episode, row))
 
         each = zip(*batch.values(), strict=True)
         items: list[dict[str, Any]] = [Item(zip(batch, item, strict=True)) for item in each]
@@ -166,32 +169,33 @@ class DatasetReader(lerobot_private.DatasetReader):
             )
         return items
 
-    def _column(self, name: str, at: DatasetRows) -> Any:
+    def _column(self, name: str, episode: Ints, row: Ints) -> Any:
         """A value for each item."""
+        steps, _, order = self._open()
         feature = self._meta.features[name]
         if feature["dtype"] == "string":
-            return at.column(name).tolist()
+            return steps.column(name, episode, row).tolist()
         if is_numeric(feature):
             # LeRobot casts to the declared type, and makes tensors from Python's numbers.
-            values = at.column(name).astype(feature["dtype"], copy=False)
+            values = steps.column(name, episode, row).astype(feature["dtype"], copy=False)
             dtypes = {"b": torch.bool, "f": torch.get_default_dtype()}
             return torch.from_numpy(values).to(dtypes.get(values.dtype.kind, torch.int64))
-        places, order = at.positions(), self._open().table_order
+        places = (np.cumsum(steps.lengths) - steps.lengths)[episode] + row
         places = places if order is None else order[places]
         distinct, which = np.unique(places, return_inverse=True)
         cells = self._column_view(name)[distinct.tolist()][name]
-        if at.ndim == 1:
+        if row.ndim == 1:
             return [cells[place] for place in which]
         return [torch.stack([cells[place] for place in window]) for window in which]
 
-    def _frames(self, wanted: dict[str, DatasetRows]) -> dict[str, Any]:
-        found = {}
+    def _frames(self, wanted: dict[str, tuple[Ints, Ints]]) -> dict[str, Any]:
+        steps, found = self._open().steps, {}
         for decoder, cameras in self._decoders.items():
-            decoded = decoder.read([wanted[camera].request(camera) for camera in cameras])
+            decoded = decoder.read([steps.request(camera, *wanted[camera]) for camera in cameras])
             for camera, frames in zip(cameras, decoded, strict=True):
                 frames = self._in_lerobots_units(camera, frames)
                 # LeRobot leaves the time axis out of a window of one frame.
-                shape = (wanted[camera].shape[0], -1, *frames.shape[1:])
+                shape = (len(wanted[camera][1]), -1, *frames.shape[1:])
                 found[camera] = frames.view(shape).squeeze(1)
         return {camera: found[camera] for camera in wanted}
 

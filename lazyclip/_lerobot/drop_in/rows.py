@@ -43,7 +43,8 @@ def repair_bounds(meta: Any, steps: Dataset, filtered: bool) -> Ints:
     def column(name: str) -> Ints:
         return meta.episodes.with_format("arrow")[:][name].to_numpy()
 
-    if (np.diff(numbers := column("episode_index")) < 0).any():
+    numbers = column("episode_index")
+    if (np.diff(numbers) < 0).any():
         meta.episodes = meta.episodes.select(np.argsort(numbers), keep_in_memory=True)
     lengths, chosen = steps.metadata._episodes["length"], steps.selected
     starts, stops = map(column, _BOUNDS)
@@ -51,7 +52,7 @@ def repair_bounds(meta: Any, steps: Dataset, filtered: bool) -> Ints:
     sound = np.array_equal(stops, true_stops)
     if filtered and not sound and "index" in steps.names:
         # With `episodes=`, ranges go through a mapping, so they may follow an `index` with gaps.
-        first = steps.at(np.arange(len(chosen)), np.zeros_like(chosen)).column("index")
+        first = steps.column("index", np.arange(len(chosen)), np.zeros_like(chosen))
         sound = np.array_equal(first, starts[chosen]) and all(starts[1:] >= stops[:-1])
     if not (sound and np.array_equal(stops - starts, lengths)):
         starts, table = true_stops - lengths, meta.episodes.remove_columns(list(_BOUNDS))

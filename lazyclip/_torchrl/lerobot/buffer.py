@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict
 from torchrl.data import ImmutableDatasetWriter, TensorDictReplayBuffer
@@ -18,12 +19,12 @@ from lazyclip._lerobot.selection_stats import statistics_of
 from lazyclip._lerobot.transitions import check_options
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.versions import refuse_newer
-from lazyclip._torchrl.lerobot import options, torchrl_private
-from lazyclip._torchrl.lerobot.samples import AddNeighbours, Deliver
+from lazyclip._torchrl.lerobot import options, pickling, torchrl_private
+from lazyclip._torchrl.lerobot.samples import AddNeighbours, Deliver, as_tensordict
 from lazyclip.errors import UsageError
 
-# Of a pickled buffer. Format 1 holds every row, and format 2 says where they are.
-_FORMAT = 2
+# Of a pickled buffer. Format 1 holds every row, 2 our objects, and 3 their arguments.
+_FORMAT = 3
 
 
 def load_lerobot(
@@ -57,7 +58,9 @@ def load_lerobot(
     choices: dict[str, Any] = dict(episodes=episodes, split=split, cameras=cameras, columns=columns)
     ending = last_step if transitions else None
     selection = Selection(LeRobotMetadata(root), ending, shared=False, key_map=key_map, **choices)
-    return selection.everything()
+    episode, row = selection.runs.locate(np.arange(selection.runs.total))
+    entries = selection.rows(episode, row) | selection.neighbours(episode, row, windows={})
+    return as_tensordict(entries, row.shape)
 
 
 class LeRobotReplayBuffer(TensorDictReplayBuffer):
@@ -185,16 +188,16 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
             raise UsageError(
                 "An earlier lazyclip pickled this buffer. Make it again from its root."
             )
-        each = [statistics_of(self._mixture, selection) for selection in self._mixture.selections]
+        each = [TensorDict(statistics_of(self._mixture, own)) for own in self._mixture.selections]
         return each if self._mixture.several else each[0]
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return state | ({"_format": _FORMAT, "metadata": None} if "_mixture" in state else {})
+        return pickling.pack(state) | {"_format": _FORMAT} if "_mixture" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         refuse_newer("This buffer", state["_format"], _FORMAT)
-        super().__setstate__(state)
+        super().__setstate__(pickling.unpack(state, self) if state["_format"] == 3 else state)
         if "_mixture" in state:
             self._attach()
 

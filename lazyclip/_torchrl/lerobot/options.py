@@ -9,16 +9,15 @@ import numpy as np
 import torch
 from tensordict import unravel_key
 
-from lazyclip._decode.reader import Reader
+from lazyclip._decode.reader import checked_size
 from lazyclip._index.index import Ints
 from lazyclip._io.paths import PathLike
 from lazyclip._lerobot.keys import all_names
 from lazyclip._lerobot.metadata import LeRobotMetadata, chosen
 from lazyclip._lerobot.mixture import Mixture, Windows
-from lazyclip._lerobot.selection import as_value
 from lazyclip._lerobot.transitions import OUTCOMES, Key
 from lazyclip._torchrl.decode import DecodeVideoTransform
-from lazyclip._torchrl.lerobot.samples import DecodeOntoZeros
+from lazyclip._torchrl.lerobot.samples import DecodeOntoZeros, as_value
 from lazyclip._torchrl.lerobot.torchrl_private import RunSampler, WeightedSampler
 from lazyclip.errors import UsageError
 
@@ -52,7 +51,8 @@ def datasets_of(root: Any, choices: dict[str, Any]) -> list[tuple[LeRobotMetadat
     # A name among the shared choices need only be in one of the datasets.
     names = [all_names(metadata) for metadata in found]
     for argument in ("cameras", "columns", "key_map"):
-        if (given := choices[argument]) is not None:
+        given = choices[argument]
+        if given is not None:
             anywhere = list(dict.fromkeys(name for own in names for name in own))
             asked = chosen(argument, given, anywhere, "the datasets")
             for item, own in zip(items, names, strict=True):
@@ -61,7 +61,8 @@ def datasets_of(root: Any, choices: dict[str, Any]) -> list[tuple[LeRobotMetadat
                     item[argument] = {n: given[n] for n in mine} | dict(item.get(argument) or {})
                 else:
                     item.setdefault(argument, mine)
-    if (tasks := choices["tasks"]) is not None:
+    tasks = choices["tasks"]
+    if tasks is not None:
         tasks = [tasks] if isinstance(tasks, str) else list(tasks)
         texts = {task for metadata in found for task in metadata.tasks}
         for item, metadata in zip(items, found, strict=True):
@@ -136,9 +137,9 @@ def decoders(
     first = np.zeros(1, np.int64)
     for key, asked in sizes.items():
         holder = next(selection for selection in mixture.selections if key in selection.names)
-        example = as_value(holder.entry(holder.steps.at(first, first), key))
+        example = as_value(holder.read([key], first, first)[key])
         gaps = key in mixture.missing or (keep_aspect and asked is not None)
-        group = groups.setdefault((Reader(size=asked).size, gaps), {})
+        group = groups.setdefault((checked_size(asked), gaps), {})
         group[key] = example
         if key in mixture.following:
             group[("next", *key)] = example

@@ -1,33 +1,55 @@
-"""The transforms that make a sample of a storage's rows."""
+"""Makes tensordicts of a dataset's arrays, and samples of a storage's rows."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from tensordict import TensorDictBase, unravel_key
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, unravel_key
 
-from lazyclip._decode.reader import Reader, Request
-from lazyclip._index.index import Ints
+from lazyclip._decode import padding
+from lazyclip._decode.reader import Reader
+from lazyclip._decode.request import Request
+from lazyclip._lerobot.dataset import Entry
 from lazyclip._lerobot.mixture import DATASET, Mixture, Windows
-from lazyclip._lerobot.selection import as_value
+from lazyclip._lerobot.selection import Entries
 from lazyclip._lerobot.transitions import Key
 from lazyclip._reference.rows import References
-from lazyclip._sources.kinds import open_all
 from lazyclip._torchrl.base import BufferTransform
 from lazyclip._torchrl.entries import put, put_frames, writable
+from lazyclip.ref import from_fields
 
-Size = tuple[int, int]
+
+def as_value(entry: Entry, shape: tuple[int, ...] | None = None) -> Any:
+    """An entry as a tensordict holds it, with `shape` in place of its first dimension."""
+    if isinstance(entry, dict):
+        return from_fields({name: as_value(values, shape) for name, values in entry.items()})
+    if shape is not None:
+        entry = entry.reshape((*shape, *entry.shape[1:]))
+    if entry.dtype != object:
+        return torch.from_numpy(entry)
+    if not entry.ndim or not entry.size:
+        return NonTensorData(entry.item() if entry.size else None, batch_size=entry.shape)
+    return NonTensorStack(*(entry if entry.ndim == 1 else map(as_value, entry)))
+
+
+def as_tensordict(entries: Entries, shape: tuple[int, ...]) -> TensorDict:
+    return TensorDict({key: as_value(entry, shape) for key, entry in entries.items()}, shape)
 
 
 class AddNeighbours(BufferTransform):
-    """Adds each step's task, and what other steps of its episode hold."""
+    """Adds each step's task, and what other steps of its episode hold.
+
+    The storage does not, because TorchRL's samplers read all of its rows.
+    """
 
     def __init__(self, mixture: Mixture, windows: Windows) -> None:
         super().__init__()
         self._mixture, self._windows = mixture, windows
+
+    def arguments(self) -> dict[str, Any]:
+        return {"windows": self._windows}
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -50,7 +72,7 @@ class DecodeOntoZeros(BufferTransform):
     def __init__(
         self,
         examples: Mapping[Key, Any],
-        size: Size | None,
+        size: padding.Size | None,
         keep_aspect: bool,
         device: Any,
         dtype: torch.dtype | None,
@@ -59,61 +81,44 @@ class DecodeOntoZeros(BufferTransform):
         super().__init__()
         # A reference for each key, to tell what its frames are like when a batch has none.
         self._examples = dict(examples)
-        self._size, self._keep_aspect, self._options = Reader(size=size).size, keep_aspect, options
+        self._size, self._keep_aspect, self._options = size, keep_aspect, options
         self.device, self.dtype = device, dtype
-        self._readers = {self._size: Reader(size=size, **options)}
+        self._reader = Reader(size=size, **options)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_readers": {}}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._reader = Reader(size=self._size, **self._options)
 
-    def _fitted(self, rows: References) -> list[Size | None]:
-        """The size to decode each of the addresses at."""
-        if not (self._keep_aspect and self._size):
-            return [self._size] * len(rows.addresses)
-        sizes: list[Size | None] = []
-        frames = rows.frames[np.unique(rows.which, return_index=True)[1]]
-        for source, frame in zip(open_all(rows.addresses), frames, strict=True):
-            height, width = next(iter(source.split(frame[None])))[0].index.picture[:2]
-            scale = min(self._size[0] / height, self._size[1] / width)
-            sizes.append((max(1, round(height * scale)), max(1, round(width * scale))))
-        return sizes
+    def arguments(self) -> dict[str, Any]:
+        resizing = {"size": self._size, "keep_aspect": self._keep_aspect}
+        output = {"device": self.device, "dtype": self.dtype}
+        return {"examples": self._examples} | resizing | output | self._options
 
-    def requests(self, tensordict: TensorDictBase) -> dict[Reader, list[tuple[Key, Ints, Request]]]:
-        """What each reader must decode, with the key and the rows that the frames go to."""
-        jobs: dict[Reader, list[tuple[Key, Ints, Request]]] = {}
-        for key, example in self._examples.items():
-            references = tensordict.get(key).reshape(-1)
-            present = np.flatnonzero(references.get("guard").numpy())
-            rows = References.of(references[torch.from_numpy(present)] if len(present) else example)
-            sizes = self._fitted(rows)
-            for size in dict.fromkeys(sizes):
-                if size not in self._readers:
-                    self._readers[size] = Reader(size=size, **self._options)
-                mine = np.array([each == size for each in sizes])[rows.which]
-                where, among = present[mine[: len(present)]], np.zeros(references.shape, bool)
-                among[where] = True
-                request = rows.request(self.dtype)._replace(
-                    which=rows.which[mine], frames=rows.frames[mine], among=among
-                )
-                jobs.setdefault(self._readers[size], []).append((key, where, request))
-        return jobs
+    def _request(self, references: Any, example: Any) -> Request:
+        references = references.reshape(-1)
+        present = references.get("guard") != 0
+        rows = References.of(references[present.nonzero()[:, 0]] if present.any() else example)
+        return rows.request(self.dtype)._replace(among=present.numpy())
+
+    def _requests(self, data: TensorDictBase) -> list[Request]:
+        return [self._request(data.get(key), example) for key, example in self._examples.items()]
+
+    def requests(self, data: TensorDictBase) -> list[tuple[Reader, Request]]:
+        """The frames that transforming `data` would decode."""
+        found = []
+        for request in self._requests(data):
+            found += padding.pieces(self._reader, request, self._keep_aspect)
+        return found
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batches: dict[Key, torch.Tensor] = {}
-        for reader, group in self.requests(tensordict).items():
-            decoded = reader.read([request for *_, request in group], self.device)
-            for (key, where, _), frames in zip(group, decoded, strict=True):
-                channels, height, width = frames.shape[1:]
-                whole = self._size or (height, width)
-                if key not in batches:
-                    shape = (*tensordict.get(key).shape, channels, *whole)
-                    batches[key] = frames.new_zeros(shape)
-                top, left = (whole[0] - height) // 2, (whole[1] - width) // 2
-                inner = batches[key].view(-1, channels, *whole)
-                inner = inner[..., top : top + height, left : left + width]
-                inner[torch.from_numpy(where)] = frames[: len(where)]
-        return put_frames(writable(tensordict), {unravel_key(k): v for k, v in batches.items()})
+        requests = self._requests(tensordict)
+        decoded = padding.read_padded(self._reader, requests, self._keep_aspect, self.device)
+        frames = {
+            unravel_key(key): batch.view((*tensordict.get(key).shape, *batch.shape[1:]))
+            for key, batch in zip(self._examples, decoded, strict=True)
+        }
+        return put_frames(writable(tensordict), frames)
 
 
 class Deliver(BufferTransform):
@@ -122,6 +127,9 @@ class Deliver(BufferTransform):
     def __init__(self, pin: bool, device: Any) -> None:
         super().__init__()
         self._pin, self.device = pin, None if device is None else torch.device(device)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"pin": self._pin, "device": self.device}
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -15,8 +15,8 @@ from tensordict import TensorDict
 from torchrl.data import RandomSampler, SliceSampler, Storage
 
 from lazyclip._lerobot.mixture import Mixture
-from lazyclip._lerobot.selection import as_value
 from lazyclip._runtime.versions import refuse_newer
+from lazyclip._torchrl.lerobot.samples import as_tensordict
 from lazyclip.errors import UsageError
 
 _FORMAT = 1
@@ -37,10 +37,10 @@ class DatasetStorage(Storage):
 
     device = None
 
-    def __init__(self, mixture: Mixture) -> None:
+    def __init__(self, mixture: Mixture, whole: TensorDict | None = None) -> None:
         super().__init__(len(mixture))
         self.mixture = mixture
-        self._whole: TensorDict | None = None
+        self._whole = whole
 
     def __len__(self) -> int:
         return self.max_size
@@ -73,9 +73,7 @@ class DatasetStorage(Storage):
         return self._rows(positions.astype(np.int64) % len(self))
 
     def _rows(self, positions: Any) -> TensorDict:
-        shape = np.shape(positions)
-        entries = self.mixture.rows(np.reshape(positions, -1))
-        return TensorDict({key: as_value(entry, shape) for key, entry in entries.items()}, shape)
+        return as_tensordict(self.mixture.rows(np.reshape(positions, -1)), np.shape(positions))
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         raise UsageError(_READ_ONLY)
@@ -150,6 +148,9 @@ class WeightedSampler(RandomSampler):
         super().__init__()
         self.weights = weights
 
+    def arguments(self) -> dict[str, Any]:
+        return {"weights": self.weights}
+
     def sample(self, storage: Any, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         stops = torch.from_numpy(storage.mixture.stops)
         return _draw(self.weights, stops, batch_size, self._rng), {}
@@ -161,6 +162,10 @@ class RunSampler(SliceSampler):
     def __init__(self, weights: list[float] | None, **options: Any) -> None:
         super().__init__(**options)
         self.weights = weights
+
+    def arguments(self) -> dict[str, Any]:
+        names = ("weights", "slice_len", "traj_key", "truncated_key")
+        return {name: getattr(self, name) for name in names}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_runs"}

@@ -114,10 +114,10 @@ def feed(
     loads = _loads(steps, order, start, pool_bytes)
     running: deque[tuple[_Load, SimpleQueue[BaseException | None]]] = deque()
     try:
-        load: _Load | None = None
+        load = next(loads, None)
         for batch in range(start, len(order.bounds) - 1):
             _refuse_change(steps)
-            while load := load or next(loads, None):
+            while load:
                 shares = list(zip(pool.slots, load.frames, strict=True))
                 fits = all(len(keys) <= held.free(batch) for held, (keys, _) in shares)
                 if not fits and load.first_batch > batch:
@@ -129,17 +129,18 @@ def feed(
                         (reader, form), request = held.kind, steps.keys.request(keys)
                         work.append(partial(reader.read_into, request, form, held.frames, slots))
                 running.append((load, background.submit(work)))
-                load = None
+                load = next(loads, None)
 
             due = sum(each.steps for each, _ in running if each.first_batch <= batch)
             with progress("Filling the pool", due, "step") if batch == start else _QUIET as advance:
                 while running and running[0][0].first_batch <= batch:
                     done, outcome = running.popleft()
-                    if error := outcome.get():
+                    error = outcome.get()
+                    if error:
                         raise error
                     pool.loads_done += 1
                     advance(done.steps)
-            result = [steps.batch(order.batch(batch), pool.read)]
+            result = [steps.batch(order.batch(batch), pool)]
             _refuse_change(steps)
             yield result.pop()
     finally:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazyclip._decode.reader import FrameFormat, Reader, Request, gather
+from lazyclip._decode.reader import Reader
+from lazyclip._decode.request import FrameFormat, Request, gather
 from lazyclip._index.index import Ints
 from lazyclip._sources.address import RECORDING, TABLE_IMAGES, Address
 from lazyclip._sources.track import track_at
@@ -57,7 +58,8 @@ class FrameKeys:
     def _add(self, reader: Reader, known: dict[Any, int], request: Request) -> None:
         used, rows = np.unique(request.which, return_index=True)
         firsts = dict(zip(map(request.videos.__getitem__, used.tolist()), rows, strict=True))
-        if not (new := list(filterfalse(known.__contains__, firsts))):
+        new = list(filterfalse(known.__contains__, firsts))
+        if not new:
             return
         frames = request.frames[[firsts[video] for video in new]]
         some = request._replace(videos=new, which=np.arange(len(new)), frames=frames)
@@ -68,7 +70,8 @@ class FrameKeys:
             if isinstance(video, Address) and video.kind == RECORDING:
                 common = track_at(video).address()
             if common not in known:
-                if (kind := FrameType(reader, form)) not in self.types:
+                kind = FrameType(reader, form)
+                if kind not in self.types:
                     self.types.append(kind)
                 types.append(self.types.index(kind))
                 known[common] = len(self._videos)
@@ -89,7 +92,8 @@ class FrameKeys:
         request, keyframes, lengths = self.request(keys), keys.copy(), []
         # Each image stands alone, and to open it would be to read it.
         coded = np.array([getattr(v, "kind", None) != TABLE_IMAGES for v in request.videos], bool)
-        if not len(rows := np.flatnonzero(coded[request.which])):
+        rows = np.flatnonzero(coded[request.which])
+        if not len(rows):
             return keyframes, 1.0
         videos, found = gather([self.request(keys[rows])])
         bounds = found.video.searchsorted(np.arange(len(videos) + 1))

@@ -177,7 +177,8 @@ class PooledLoader(IterableDataset[Any]):
         return next(laps)[0]
 
     def _warn_of_poor_mixing(self, order: EpochOrder, samples: Samples, room: int) -> None:
-        if growth := shortfall(order, self._shares.per_batch):
+        growth = shortfall(order, self._shares.per_batch)
+        if growth:
             mixing = measure(order, samples)
             warnings.warn(
                 f"A pool of {room:,} bytes in each process holds only {mixing.blocks} blocks of "
@@ -203,7 +204,8 @@ class PooledLoader(IterableDataset[Any]):
 
     def _position(self, batches: int | None) -> _Pass:
         given = self._given
-        if info := get_worker_info():
+        info = get_worker_info()
+        if info:
             if given is None:
                 return _Pass(*self._passes[info.id].tolist())
             return given.of._replace(start=given.of.start + given.batches * given.of.workers)
@@ -238,7 +240,8 @@ class PooledLoader(IterableDataset[Any]):
         if "version" in state:
             refuse_newer("This PooledLoader's state", state["version"], _FORMAT)
         fields = {"version", "epoch", "batches", "workers", "checksum", *self._settings()}
-        if missing := fields - state.keys():
+        missing = fields - state.keys()
+        if missing:
             raise UsageError(f"This is not a PooledLoader's state: it lacks {sorted(missing)}.")
         self._refresh()
         place = _Pass(state["epoch"], state["batches"], state["workers"])
@@ -254,7 +257,8 @@ class PooledLoader(IterableDataset[Any]):
                 "The state was saved over other rows, videos, windows or frame sizes, so the "
                 f"order would differ. Restore those, {remedy}"
             )
-        if info := get_worker_info():
+        info = get_worker_info()
+        if info:
             self._passes[info.id], self._given = self._passes.new_tensor(place), None
         else:
             self._move_to(place)

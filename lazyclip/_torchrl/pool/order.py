@@ -72,7 +72,8 @@ def interleaved(
         starts, spans = _turns(lengths, lanes, stagger)
         # A block stays until the batch that has its last sample is whole.
         peaks = _peaks(starts, starts + spans + batches.max() / count, frames)
-        if (peak := max(1, int(peaks @ sizes.frame_bytes))) <= room:
+        peak = max(1, int(peaks @ sizes.frame_bytes))
+        if peak <= room:
             break
         if lanes == 1:
             raise UsageError(

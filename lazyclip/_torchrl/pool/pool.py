@@ -6,13 +6,14 @@ it gave them, and those are not served until it has seen that load finish.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 
-from lazyclip._decode.reader import FrameFormat, Reader, Request, intercepted
+from lazyclip._decode.frame_store import DecodeJob, FrameStore
+from lazyclip._decode.plan import Wanted
+from lazyclip._decode.reader import Reader
+from lazyclip._decode.request import Request
 from lazyclip._index.index import Ints
 from lazyclip._torchrl.pool.keys import FrameKeys, FrameType
 
@@ -60,39 +61,35 @@ class Slots:
         return keys, slots
 
 
-class FramePool:
+class FramePool(FrameStore):
+    """What it lacks, the reader decodes there and then."""
+
     def __init__(self, keys: FrameKeys, counts: Ints) -> None:
         self._keys = keys
         pairs = zip(keys.types, counts.clip(1).tolist(), strict=False)
         self.slots = [Slots(kind, count) for kind, count in pairs]
         self.loads_done = 0
+        self.before_read: Callable[[], object] = lambda: None
 
-    def read(self, reader: Reader, requests: Sequence[Request], device: Any) -> list[torch.Tensor]:
-        """Stands in for `reader.read`. What the pool lacks is decoded there and then."""
-        batches, dtypes, others = reader.batches_on(device), [], {}
-        for number, request in enumerate(requests):
-            keys = self._keys.of(reader, request)
-            forms = [self._keys.types[n].form for n in np.unique(self._keys.type_of(keys))]
-            if len({form[:2] for form in forms}) != 1:
-                others[number] = request  # The reader knows what to make of it, or why not.
-                continue
-            shape, dtype, _ = forms[0]
-            batches.add((len(keys), *shape), dtype, all(form.packed for form in forms))
-            dtypes.append(request.dtype or dtype)
-            out, form = batches.arrays[-1], FrameFormat(shape, dtype, any(batches.packed[-1:]))
-            if len(rows := self._copy(keys, out, form.packed)):
-                reader.read_into(self._keys.request(keys[rows]), form, out, rows)
-        # On this thread, since the decoding threads have a queue of blocks.
-        served = iter(batches.finish(dtypes, threads=1))
-        with intercepted(None):
-            decoded = iter(reader.read(list(others.values()), device))
-        return [next(decoded if number in others else served) for number in range(len(requests))]
+    def expect(self, reader: Reader, requests: Sequence[Request]) -> None:
+        self.before_read()
 
-    def _copy(self, keys: Ints, out: np.ndarray, packed: bool) -> Ints:
-        """Fill the rows whose frames are held. Returns the others."""
+    def fill(self, job: DecodeJob) -> Wanted:
+        wanted, batches = job.wanted, job.batches
+        missing = np.ones(len(wanted.frame), bool)
+        for number, request in enumerate(job.requests):
+            keys = self._keys.of(job.reader, request)
+            lacking = self._copy(keys, batches.arrays[number], batches.packed[number])
+            mine = wanted.batch == number
+            missing[mine] = lacking[wanted.row[mine]]
+        return wanted.where(missing)
+
+    def _copy(self, keys: Ints, out: np.ndarray, packed: bool) -> np.ndarray:
+        """Fill the rows whose frames are held. Returns a mask of the others."""
         types, missing = self._keys.type_of(keys), np.ones(len(keys), bool)
         for number, held in enumerate(self.slots):
-            if not len(rows := np.flatnonzero(types == number)):
+            rows = np.flatnonzero(types == number)
+            if not len(rows):
                 continue
             slots, turn = held.find(keys[rows], self.loads_done), held.kind.form.packed != packed
             missing[rows] = slots < 0
@@ -101,4 +98,4 @@ class FramePool:
                 held.frames.take(slots, axis=0, out=out, mode="clip")
             else:
                 out[rows] = np.moveaxis(held.frames[slots], -1, 1 if turn else -1)
-        return np.flatnonzero(missing)
+        return missing

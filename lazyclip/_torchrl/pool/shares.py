@@ -56,7 +56,8 @@ class Shares(NamedTuple):
         first, batches = self.batches(len(samples))
         # A DataLoader takes from its workers in turn, so each has every n-th batch.
         first += sum(int(batches[other::workers].sum()) for other in range(worker))
-        if done >= len(batches := batches[worker::workers]):
+        batches = batches[worker::workers]
+        if done >= len(batches):
             return
         bounds = np.append(0, batches.cumsum())
         blocks = shuffled_blocks(samples, sizes, self.per_batch, room, *seed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
@@ -9,22 +10,23 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 from tensordict import is_tensor_collection
+from threadpoolctl import ThreadpoolController
 from torchrl import data as rl
 
-from lazyclip._decode.reader import Reader, Request, StandIn, intercepted
+from lazyclip._decode.frame_store import FrameStore, lending
+from lazyclip._decode.reader import Reader
+from lazyclip._decode.request import Request
 from lazyclip._index.index import Ints
 from lazyclip._torchrl import reads, torchrl_private
-from lazyclip._torchrl.base import DecodingTransform
-from lazyclip._torchrl.lerobot.samples import DecodeOntoZeros
+from lazyclip._torchrl.base import BufferTransform
 from lazyclip._torchrl.pool.blocks import Trajectories
 from lazyclip._torchrl.pool.keys import FrameKeys
-from lazyclip._torchrl.pool.openmp import serial_torch
+from lazyclip._torchrl.pool.pool import FramePool
 from lazyclip._torchrl.storage import StorageView
 from lazyclip.errors import UsageError
 from lazyclip.ref import holds_references
 
 _BUFFERS = (rl.ReplayBuffer, rl.TensorDictReplayBuffer)
-_DECODERS = (DecodingTransform, DecodeOntoZeros)
 _SAMPLERS = (
     rl.RandomSampler,
     rl.SamplerWithoutReplacement,
@@ -44,8 +46,38 @@ class Need(NamedTuple):
     keys: Ints  # A row for each of them.
 
 
-class _Asked(BaseException):
-    """Ends a transform's work once it has said which frames it wants."""
+class _Listener(FrameStore):
+    """A user's function has no `requests`. This hears its first read, and ends it there."""
+
+    def __init__(self) -> None:
+        self.asked: list[tuple[Reader, Request]] = []
+
+    def expect(self, reader: Reader, requests: Sequence[Request]) -> None:
+        self.asked = [(reader, request) for request in requests]
+        raise _HeardError
+
+
+class _HeardError(Exception):
+    pass
+
+
+@functools.cache
+def _openmp() -> Any:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _serial_torch() -> Any:
+    """Limits torch to the calling thread, and leaves other threads' limits alone.
+
+    torch splits even a small lookup among its OpenMP threads, which then spin for some milliseconds
+    on the cores that are decoding. `torch.set_num_threads` would act on the whole process.
+    """
+    torch.get_num_threads()  # A thread's first call sets its limit, which would undo ours.
+    return _openmp().limit(limits=1)
+
+
+def _decodes(transform: Any) -> bool:
+    return isinstance(transform, BufferTransform) and hasattr(transform, "requests")
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
@@ -141,7 +173,7 @@ class BufferSteps:
         buffer = self._buffer
         storage = buffer.storage
         transforms = torchrl_private.transforms_of(buffer)
-        decoding = [each for each in transforms if isinstance(each, _DECODERS)]
+        decoding = list(filter(_decodes, transforms))
         return storage, len(storage), torchrl_private.revision(storage), buffer.sampler, decoding
 
     def changed(self) -> bool:
@@ -159,18 +191,14 @@ class BufferSteps:
     def _stored(self, rows: Ints) -> Any:
         return torchrl_private.collated(self._buffer, self._view.take(rows))
 
-    def batch(self, starts: Ints, source: StandIn) -> Any:
-        """What the buffer gives for these steps or slices, with its frames from `source`."""
+    def batch(self, starts: Ints, pool: FramePool) -> Any:
+        """What the buffer gives for these steps or slices, with its frames from `pool`."""
         rows = self.rows_of(starts)
         if getattr(self._buffer.sampler, "output_layout", "flat") == "flat":
             rows = rows.ravel()
-
-        def read(*arguments: Any) -> list[torch.Tensor]:
-            restore_threads()  # Transforms of frames have work for them.
-            return source(*arguments)
-
         sampling = reads.reading(reads.Read(self._buffer, batch_size=self.batch_size))
-        with serial_torch() as restore_threads, intercepted(read), sampling:
+        with _serial_torch() as limit, lending(pool), sampling:
+            pool.before_read = limit.restore_original_limits  # Transforms of frames have work.
             if len(self._view.shape) == 1:
                 return self._buffer[torch.from_numpy(rows)]
             # Indexing such a buffer picks whole environments, or else decodes all that it holds.
@@ -193,26 +221,20 @@ class BufferSteps:
         needs, data = self._ask(rows)
         return needs, _episode_starts(data, len(rows))
 
-    @serial_torch()
     def _ask(self, rows: Ints) -> tuple[list[Need], Any]:
         """Run the transforms that lead up to decoding. Those that take frames are never run."""
-        asked: list[tuple[Reader, Request]] = []
-
-        def note(reader: Reader, requests: Sequence[Request], _: Any) -> NoReturn:
-            asked.extend((reader, request) for request in requests)
-            raise _Asked
-
-        data = self._stored(rows)
-        if is_tensor_collection(data):
-            data = data.clone(recurse=False)  # A list storage hands out its own rows.
-        for transform in torchrl_private.transforms_of(self._buffer):
-            if isinstance(transform, DecodeOntoZeros):  # It reads once for each size.
-                jobs = transform.requests(data).items()
-                asked += [(reader, request) for reader, own in jobs for *_, request in own]
-            elif not asked or isinstance(transform, DecodingTransform):
-                with suppress(_Asked), intercepted(note):
-                    data = transform(data)
-        needs = [self._need(reader, request, len(rows)) for reader, request in asked]
+        listener = _Listener()
+        with _serial_torch(), lending(listener):
+            data = self._stored(rows)
+            if is_tensor_collection(data):
+                data = data.clone(recurse=False)  # A list storage hands out its own rows.
+            for transform in torchrl_private.transforms_of(self._buffer):
+                if _decodes(transform):
+                    listener.asked += transform.requests(data)
+                elif not listener.asked:
+                    with suppress(_HeardError):
+                        data = transform(data)
+            needs = [self._need(reader, request, len(rows)) for reader, request in listener.asked]
         return [need for need in needs if len(need.steps)], data
 
     def _need(self, reader: Reader, request: Request, count: int) -> Need:

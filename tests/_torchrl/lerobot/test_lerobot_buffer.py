@@ -198,7 +198,7 @@ def test_a_buffer_pickled_in_format_1_still_samples():
     assert batch["language_instruction"] == ["open the drawer"] * 2
     assert buffer.sample()["frame"].diff().tolist() == [1]
     with pytest.raises(UsageError, match="newer lazyclip"):
-        buffer.__setstate__(buffer.__getstate__() | {"_format": 3})
+        buffer.__setstate__(buffer.__getstate__() | {"_format": 4})
 
 
 @pytest.mark.parametrize(

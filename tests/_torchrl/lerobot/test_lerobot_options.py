@@ -306,3 +306,10 @@ def test_the_drop_in_names_what_to_install(command):
     with pytest.raises(lazyclip.BackendError, match=r"need LeRobot.*pip install"):
         _ = lazyclip.LeRobotDataset
     assert "pip install" in command("lerobot-train", "--policy.type=act", "--help", status=1)
+
+
+def test_statistics_are_those_of_the_finite_values(v30):
+    values = [float("nan"), float("inf"), *range(2, 240)]
+    add_feature(v30, "force", "float32", values.__getitem__)
+    stats = LeRobotReplayBuffer(v30, batch_size=1, cameras=[]).compute_stats()["force"]
+    assert [stats[name].item() for name in ("min", "max", "mean", "q50")] == [2, 239, 120.5, 120.5]

@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import pickle
+import pickletools
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -181,9 +182,35 @@ def test_stored_checkpoints_resume_and_refuse_other_steps(version, saved):
         resume(3)
 
 
-def test_a_buffer_pickled_in_format_2_still_samples():
+def lazyclip_names(pickled):
+    texts = (text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str))
+    return {text for text in texts if text.startswith("lazyclip")}
+
+
+@pytest.mark.parametrize("sampling", [{}, {"weights": [1, 2]}, {"slice_len": 2}])
+def test_a_pickle_names_no_internal_class_and_samples_on(sampling):
+    roots = [{"root": DATA / "v30", "cameras": [WRIST_NAME]}, DATA / "v21"]
+    options = {"size": (32, 48), "batch_device": "cpu", "transitions": True, "seed": 3}
+    shift = lazyclip.AugmentClipTransform(in_keys=[WRIST], shift=2, seed=0)
+    buffer = LeRobotReplayBuffer(roots, batch_size=4, transform=shift, **options, **sampling)
+    buffer.sample()
+    pickled = pickle.dumps(buffer)
+
+    assert lazyclip_names(pickled) == {"lazyclip", "lazyclip.ref"}
+    copy = pickle.loads(pickled)
+    for _ in range(2):
+        assert (copy.sample() == buffer.sample()).all()
+    assert list(copy.state_dict()["_transforms"]) == list(buffer.state_dict()["_transforms"])
+
+
+@pytest.mark.parametrize("version", ["format_2", "format_3"])
+@pytest.mark.parametrize("again", [False, True])
+def test_a_stored_pickle_still_samples(version, again):
     stored_options()
-    buffer = pickle.loads((DATA / "format_2/buffer.pickle").read_bytes())
+    buffer = pickle.loads((DATA / version / "buffer.pickle").read_bytes())
+    if again:
+        assert lazyclip_names(pickle.dumps(buffer)) == {"lazyclip", "lazyclip.ref"}
+        buffer = pickle.loads(pickle.dumps(buffer))
     batch = buffer[[0, len(buffer) - 1]]
     assert shown(batch[WRIST][0, ..., 2:14, :]) == [38, 39] and not batch[WRIST][1].any()
     assert batch["absolute_index"].tolist() == [39, 143]
