@@ -5,7 +5,6 @@ import torch
 
 import lazyclip
 from lazyclip._runtime.process import warned
-from lazyclip.cli import main
 from tests.numbered import needs_torchcodec, write_video
 
 os.environ.setdefault("SVT_LOG", "0")
@@ -43,6 +42,8 @@ def backend(request, monkeypatch):
 
 @pytest.fixture
 def command(capsys):
+    from lazyclip.cli import main
+
     def run(*words, status=0):
         assert main(list(map(str, words))) == status, capsys.readouterr()
         return "".join(capsys.readouterr())

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import av
@@ -23,7 +22,7 @@ PUBLIC = TESTS.parent.parent / "shared" / "videos" / "public"
 X264 = {"g": "12", "bf": "3", "b_strategy": "0", "sc_threshold": "0", "preset": "veryfast"}
 
 needs_torchcodec = pytest.mark.skipif(
-    version("torchcodec").startswith("0.") or not torchcodec.is_available(),
+    not torchcodec.is_available(),
     reason="torchcodec 1.0 or later does not load",
 )
 

@@ -6,11 +6,12 @@ import av
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
 
-from lazyclip import BackendError, DecodeVideoTransform, VideoClipRef
+import lazyclip
+from lazyclip import BackendError
 from lazyclip._codec import compat
 from tests.numbered import TESTS, play
+from tests.references import VideoClipRef, needs_torchrl
 
 PIXELS = TESTS / "data" / "pixels"
 STORED = dict(np.load(PIXELS / "expected.npz"))
@@ -73,10 +74,13 @@ def test_every_colour_space_and_width_equals_playback(tmp_path, pix_fmt, size, b
 
 
 @pytest.mark.parametrize("dtypes", [(torch.uint8, torch.float32), (torch.int16, torch.uint8)])
+@needs_torchrl
 def test_a_frame_wanted_in_two_dtypes(episodes, dtypes):
     a, b = (VideoClipRef.from_file(episodes[0], dtype=dtype) for dtype in dtypes)
 
-    batch = DecodeVideoTransform(in_keys=["a", "b"])(TensorDict(a=a, b=b))
+    from tensordict import TensorDict
+
+    batch = lazyclip.DecodeVideoTransform(in_keys=["a", "b"])(TensorDict(a=a, b=b))
 
     for key, dtype in zip("ab", dtypes, strict=True):
         torch.testing.assert_close(batch[key], play(episodes[0]).to(dtype), rtol=0, atol=0)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import lazyclip
-from lazyclip import VideoClipRef
 from tests.numbered import X264, draw, numbers, play, write_video
+from tests.references import VideoClipRef, needs_torchrl
 
 X265 = "log-level=none:pools=none:frame-threads=1"
 
@@ -96,6 +96,7 @@ def test_other_codecs_and_containers(codec, pix_fmt, suffix, tmp_path, backend):
     check_against_a_player(path, backend, random.Random(0), codec)
 
 
+@needs_torchrl
 def test_prores(tmp_path, backend):
     path = write_video(tmp_path / "v.mov", range(9), codec="prores", pix_fmt="yuv422p10le")
     assert numbers(VideoClipRef(path, [7, 2]).decode(backend=backend)) == [7, 2]

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import lazyclip
-from lazyclip import VideoClipRef
 from lazyclip._codec import torchcodec
 from tests.data.make_awkward import draw, draw_depth
 from tests.numbered import AWKWARD, EXPECTED, PUBLIC, awkward_numbers, needs_torchcodec, play
+from tests.references import VideoClipRef
 
 PLAYABLE = [name for name, entry in EXPECTED.items() if entry != "error"]
 

@@ -10,10 +10,11 @@ import av
 import pytest
 import torch
 
-from lazyclip import DamagedVideoError, LazyClipError, LazyClipWarning, VideoClipRef
+from lazyclip import DamagedVideoError, LazyClipError, LazyClipWarning
 from lazyclip._index import cache as index_cache
 from lazyclip._sources import catalog
 from tests.numbered import AWKWARD, X264, awkward_numbers, numbers, write_video
+from tests.references import VideoClipRef, needs_torchrl
 
 
 @pytest.mark.parametrize("b_frames", ["0", "3"])
@@ -231,6 +232,7 @@ def test_a_mutated_index_is_a_cache_miss(episodes):
         assert mutated == data or index_cache.from_bytes(mutated) is None
 
 
+@needs_torchrl
 def test_a_mutated_record_gives_our_errors_even_with_a_good_checksum(episodes):
     ref, rng, refused = VideoClipRef.from_file(episodes[0])[5], random.Random(0), 0
     for _ in range(500):

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import lazyclip
-from lazyclip import VideoClipRef
 from lazyclip._codec import compat
 from lazyclip._index import h264
 from lazyclip._runtime.settings import cache_root
 from lazyclip._sources import catalog
 from tests.numbered import X264, numbers, write_video
+from tests.references import VideoClipRef
 
 MATRIX = "cqm4=" + ",".join(map(str, range(6, 22)))
 
@@ -41,7 +41,7 @@ def test_a_header_with_scaling_lists_and_a_cycle_of_picture_order(flag):
     order = "010" + "0" + "011" + "1" + "011" + "00100" * 2
     bits = "1" + "010" + "11" + "0" + "1" + lists + "1" + order + "010" + "0" + "00100" * 2 + flag
     bits += "10"[int(flag)] * (8 - len(bits) % 8)
-    sps = b"\x67\x64\x00\x1f" + int(bits, 2).to_bytes(len(bits) // 8)
+    sps = b"\x67\x64\x00\x1f" + int(bits, 2).to_bytes(len(bits) // 8, "big")
     assert h264.allows_fields(sps) == (flag == "0")
 
 

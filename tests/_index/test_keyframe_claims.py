@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 import lazyclip
-from lazyclip import VideoClipRef
 from lazyclip._sources import catalog
 from tests.miswritten import ENCODINGS, list_keyframes, rewrite, show_only
 from tests.numbered import TESTS, numbers, write_video
+from tests.references import VideoClipRef, needs_torchrl
 
 CLAIMS = {
     "first left out": lambda listed: listed[1:],
@@ -59,6 +59,7 @@ def test_ffv1_with_false_keyframes(tmp_path):
     assert each_alone(path) == list(range(24))
 
 
+@needs_torchrl
 def test_a_stored_reference_keeps_its_frames_though_the_numbering_was_corrected():
     """The fixture was built when this file's first group was lost. Never regenerate it."""
     folder = TESTS / "data" / "unlisted-v1"

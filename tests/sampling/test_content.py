@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from lazyclip import UsageError, VideoClipRef
+from lazyclip import UsageError
 from lazyclip.sampling import _inputs, importance_indices, scene_indices, scene_starts
 from tests.numbered import X264, numbers, write_video
+from tests.references import VideoClipRef, needs_torchrl
 
 
 def encode(path, frames):
@@ -51,6 +52,7 @@ def test_each_scene_gives_its_frames_once(film, chunks, backend):
     assert scene_indices(film, 1, min_scene_len=5).tolist() == [0, 10, 20]
 
 
+@needs_torchrl
 def test_picks_index_the_reference_that_they_came_from(film):
     ref = VideoClipRef.from_file(film)[5:21]
     assert ref[scene_starts(ref)].frame_index.tolist() == [5, 10, 20]

@@ -10,17 +10,11 @@ import torch
 from PIL import Image
 
 import lazyclip
-from lazyclip import (
-    UsageError,
-    VideoClipRef,
-    VideoInfo,
-    VideoMetadata,
-    decode_video_frames,
-    load_video,
-)
+from lazyclip import UsageError, VideoInfo, VideoMetadata, decode_video_frames, load_video
 from lazyclip._decode.reader import Reader
 from lazyclip.sampling import default_sample_indices_fn
 from tests.numbered import AWKWARD, EXPECTED, awkward_numbers, draw, numbers, play, write_video
+from tests.references import VideoClipRef, needs_torchrl
 
 DRAWN = np.stack([draw(number) for number in range(12)])
 RGB_FILES = [
@@ -98,6 +92,8 @@ INPUTS = {
 
 @pytest.mark.parametrize("kind", INPUTS)
 def test_every_kind_of_input_is_sampled(kind, folder):
+    if kind == "reference":
+        pytest.importorskip("tensordict")
     video = INPUTS[kind](write_video(folder / "v.mp4", range(12)), folder)
 
     frames, metadata = load_video(video, num_frames=5)
@@ -140,6 +136,7 @@ def test_images_of_mixed_sizes_need_a_size(folder):
     assert shown(decode_video_frames(folder, size=(48, 64)).array) == list(range(13))
 
 
+@needs_torchrl
 def test_a_reference_can_span_files(episodes):
     frames, metadata = load_video(VideoClipRef.from_files(episodes)[30:50], 4)
     assert shown(frames) == [30, 35, 100, 105]

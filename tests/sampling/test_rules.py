@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lazyclip import FrameIndexError, UsageError, VideoClipRef, VideoMetadata
+from lazyclip import FrameIndexError, UsageError, VideoMetadata
 from lazyclip.sampling import (
     default_sample_indices_fn,
     dense_indices,
@@ -19,6 +19,7 @@ from lazyclip.sampling import (
     uniform_indices,
 )
 from tests.numbered import numbers
+from tests.references import VideoClipRef
 
 
 def default(total, rate=None, **options):
