@@ -85,7 +85,7 @@ def _speeds(converted: Converted) -> tuple[float, float]:
 
     def from_dataset() -> int:
         numbers, steps = rng.choice(places, _BATCH).T
-        reader.read([dataset.at(numbers, steps).request(camera) for camera in cameras])
+        reader.read([dataset.request(camera, numbers, steps) for camera in cameras])
         return _BATCH
 
     return per_second(from_source), per_second(from_dataset)
