@@ -14,6 +14,10 @@ loop = Extension(
     py_limited_api=STABLE_ABI,
     optional=True,  # With no compiler, the PyAV loop runs in its place.
 )
-setup(
-    ext_modules=[loop], options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {}
-)
+NATIVE = {
+    "ext_modules": [loop],
+    "options": {"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
+}
+
+if __name__ == "__main__":
+    setup(**NATIVE)

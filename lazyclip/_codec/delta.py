@@ -91,7 +91,8 @@ class DeltaEncoder:
         if self._tables and (self._table or keyframe):
             samples = np.frombuffer(frame, self._dtype)
             for table in sorted(range(1, self._tables + 1), key=lambda t: t != self._table):
-                if (places := _places(samples, table)) is not None:
+                places = _places(samples, table)
+                if places is not None:
                     return table, places.tobytes()
         return 0, frame
 

@@ -5,38 +5,45 @@ A wrong answer costs disk space and never a pixel, as frames are stored by their
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from lazyclip._observations.formats import Stacking, plane, video_plane
-from lazyclip._torchrl.recorder.steps import Kind, StepSequence
+from lazyclip._observations import pictures
 
 MOST_DEPTH = 64
 
 # A look takes this many pairs of observations that differ, and then none for so many rows.
 _PAIRS, _ROWS_BETWEEN = 8, 256
 _MOST_PAIRS_TRIED = 64
+_SHORT_SIDE = 16
 
 Pair = tuple[np.ndarray, np.ndarray]
 
 
-def _candidates(kind: Kind) -> list[Stacking]:
+class Stacking(NamedTuple):
+    """An observation is `depth` frames, joined along `axis`."""
+
+    depth: int = 1
+    axis: int = 0
+
+
+def _candidates(shape: tuple[int, ...], picture: pictures.Axes | None) -> list[Stacking]:
     """Deepest first, since a shift by two frames also fits where a shift by one does."""
-    shape, sure = kind.shape, video_plane(kind)
-    at = plane(shape) if sure is None else sure
-    assert at is not None
-    return [
-        Stacking(depth, axis)
-        for depth in range(MOST_DEPTH, 1, -1)
-        for axis, size in enumerate(shape)
-        if size % depth == 0
-        and plane(shape, axis) is not None
+    height = pictures.likely_height(shape) if picture is None else picture.height
+    if height is None:
+        return []
+    axes = []
+    for axis, size in enumerate(shape):
         # Or a picture that scrolls would pass for a stack of its columns.
-        and (axis not in (at, at + 1) or (sure is None and size <= 16))
-    ]
+        is_side = axis in (height, height + 1) and (picture is not None or size > _SHORT_SIDE)
+        if not is_side and pictures.likely_height(shape, axis) is not None:
+            axes.append(axis)
+    every = itertools.product(range(MOST_DEPTH, 1, -1), axes)
+    return [Stacking(depth, axis) for depth, axis in every if shape[axis] % depth == 0]
 
 
 def _as_frames(observation: np.ndarray, stacking: Stacking) -> np.ndarray:
@@ -71,60 +78,65 @@ def _is_padded(observation: np.ndarray, stacking: Stacking) -> bool:
 
 
 class StackFinder:
-    """Watches the observations under one key, and keeps its answer up to date."""
+    """Watches observations of one shape, and keeps its answer up to date.
 
-    def __init__(self, kind: Kind) -> None:
+    Args:
+        picture: Its axes, if an observation could also be a single picture.
+    """
+
+    def __init__(self, shape: tuple[int, ...], picture: pictures.Axes | None) -> None:
         self.stacking = Stacking()
         self.proven = False  # The answer rests on observations that changed.
         self.overlap_lost = False  # They look like stacks, but share no frame.
-        self._candidates = _candidates(kind)
-        self._earlier: list[np.ndarray] = []  # The first and last of the batch before.
+        self.candidates = _candidates(shape, picture)
+        self._earlier: list[np.ndarray] = []  # From the batch before.
         self._rows_to_wait = self._pairs = 0
-        self._errors = np.zeros((len(self._candidates), 2))  # Summed over the pairs of a look.
+        self._errors = np.zeros((len(self.candidates), 2))  # Summed over the pairs of a look.
         self._votes: Counter[Stacking] = Counter()
         self._proofs: set[Stacking] = set()
         self._begun = False
 
-    def _neighbours(self, lanes: list[StepSequence], camera: int) -> Iterator[Pair]:
-        for earlier in self._earlier:
-            yield earlier, lanes[0].seen[camera][0]
-        for lane in lanes:
-            seen, following = lane.seen[camera], lane.next[camera]
-            for step in range(len(seen)):
-                if following is not None and (lane.ahead is None or lane.ahead[step] == 1):
-                    yield seen[step], following[step]
-                if step + 1 < len(seen) and not lane.ends[step]:
-                    yield seen[step], seen[step + 1]
+    def is_due(self, rows: int) -> bool:
+        """Count a batch's rows, and say whether it is worth a look."""
+        self._rows_to_wait -= rows
+        return self._rows_to_wait <= 0 and bool(self.candidates)
 
-    def look(self, lanes: list[StepSequence], camera: int) -> None:
-        if not self._candidates:
-            return
-        self._rows_to_wait -= len(lanes) * len(lanes[0].ends)
-        if self._rows_to_wait > 0:
-            return
-        pairs = islice(self._neighbours(lanes, camera), _MOST_PAIRS_TRIED)
-        for pair in islice((p for p in pairs if p[0].tobytes() != p[1].tobytes()), _PAIRS):
-            self._pairs += 1
-            fitting = [stacking for stacking in self._candidates if _overlaps(pair, stacking)]
-            self._votes.update(fitting[:1])
-            self._proofs.update(s for s in fitting[:1] if _is_proof(pair[1], s))
-            if not fitting and pair[0].dtype.kind == "f":
-                self._errors += [_squared_errors(pair, s) for s in self._candidates]
-        seen = lanes[0].seen[camera]
+    def look(self, pairs: Iterable[Pair], first: np.ndarray, *others: np.ndarray) -> None:
+        """Take a batch's `pairs` of an observation and the one that may be after it.
+
+        Its `first` observation is also compared with the first and `others` of the batch before.
+        """
+        across = [(earlier, first) for earlier in self._earlier]
+        tried = itertools.islice(itertools.chain(across, pairs), _MOST_PAIRS_TRIED)
+        differing = (pair for pair in tried if pair[0].tobytes() != pair[1].tobytes())
+        for pair in itertools.islice(differing, _PAIRS):
+            self._vote(pair)
         if self._proofs or (self._votes and not self._begun):
             best = max(self._proofs or self._votes, key=lambda s: (self._votes[s], s.depth))
             if not self.proven or not self._votes[self.stacking]:
                 self.stacking, self.proven = best, bool(self._proofs)
         elif not self._begun and not self._pairs:
             # Three equal channels are more likely a gray picture.
-            guesses = (s for s in self._candidates if seen[0].shape[s.axis] != 3)
-            padded = (s for s in guesses if _is_padded(seen[0], s))
-            self.stacking = next(padded, self.stacking)
-        self._begun, self._earlier = True, [seen[0].copy(), *seen[1:][-1:].copy()]
+            guesses = (s for s in self.candidates if first.shape[s.axis] != 3)
+            self.stacking = next((s for s in guesses if _is_padded(first, s)), self.stacking)
+        self._begun, self._earlier = True, [one.copy() for one in (first, *others)]
         if self._pairs >= _PAIRS:
-            if not self._votes:
-                shifted, in_place = self._errors.T
-                self.overlap_lost |= self.proven or bool((shifted < in_place / 4).any())
-                self.stacking = self.stacking if self.proven else Stacking()
-            self._rows_to_wait, self._pairs, self._errors[:] = _ROWS_BETWEEN, 0, 0
-            self._votes, self._proofs, self._earlier = Counter(), set(), []
+            self._conclude()
+
+    def _vote(self, pair: Pair) -> None:
+        self._pairs += 1
+        fitting = next((one for one in self.candidates if _overlaps(pair, one)), None)
+        if fitting is not None:
+            self._votes[fitting] += 1
+            if _is_proof(pair[1], fitting):
+                self._proofs.add(fitting)
+        elif pair[0].dtype.kind == "f" and self.candidates:
+            self._errors += [_squared_errors(pair, one) for one in self.candidates]
+
+    def _conclude(self) -> None:
+        if not self._votes:
+            shifted, in_place = self._errors.T
+            self.overlap_lost |= self.proven or bool((shifted < in_place / 4).any())
+            self.stacking = self.stacking if self.proven else Stacking()
+        self._rows_to_wait, self._pairs, self._errors[:] = _ROWS_BETWEEN, 0, 0
+        self._votes, self._proofs, self._earlier = Counter(), set(), []

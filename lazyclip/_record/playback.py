@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
 
 from lazyclip._decode.reader import Reader, Request
 from lazyclip._index.index import Ints
 from lazyclip._observations import formats
+from lazyclip._observations.batch import Key
 from lazyclip._reference.rows import OPEN_END, References, numbered
 from lazyclip._sources import track
 from lazyclip._sources.address import RECORDING, Address
 from lazyclip._sources.track import CHANNELS_FIRST, Next, ObservationLayout
-from lazyclip._torchrl.entries import next_key
-from lazyclip._torchrl.recorder.steps import Kind
-from lazyclip.errors import LazyClipError, UsageError
-from lazyclip.ref import holds_references
+from lazyclip.errors import UsageError
 
 
 class _Recorded(NamedTuple):
@@ -34,16 +31,14 @@ def _as_recorded(address: Address) -> _Recorded:
     return _Recorded(found.layout, following if found.has_next else None)
 
 
-def _unlike(key: NestedKey, how: str) -> UsageError:
+def _unlike(key: Key, how: str) -> UsageError:
     return UsageError(
         f"The rows at {key!r} differ in {how}, so one batch can't hold them. Keep them in "
         "separate buffers."
     )
 
 
-def with_next(
-    key: NestedKey, rows: References, offsets: Ints | None
-) -> Iterator[tuple[NestedKey, References]]:
+def with_next(key: Key, rows: References, offsets: Ints | None) -> list[References]:
     """The rows, and then their next observations, if they were recorded with any."""
     recorded = list(map(_as_recorded, rows.addresses))
     if len({each.following is None for each in recorded}) > 1:
@@ -62,14 +57,38 @@ def with_next(
         else:  # Windows that only look back need not find out where an open episode stops.
             enough = rows.frames + 1 + distances
             rows = rows._replace(stops=np.where(rows.stops == OPEN_END, enough, rows.stops))
-    yield key, rows
-    if has_next:
-        frames = rows.frames + distances
-        starts, stops = (
-            np.where(apart, frames, rows.starts),
-            np.where(apart, frames + 1, rows.stops),
-        )
-        yield next_key(key), rows._replace(frames=frames, starts=starts, stops=stops)
+    if not has_next:
+        return [rows]
+    frames = rows.frames + distances
+    starts, stops = np.where(apart, frames, rows.starts), np.where(apart, frames + 1, rows.stops)
+    return [rows, rows._replace(frames=frames, starts=starts, stops=stops)]
+
+
+def _channels_last(frames: torch.Tensor) -> torch.Tensor:
+    moved = frames.permute(0, 2, 3, 1)
+    if moved.is_contiguous():
+        return moved
+    if frames.is_cpu and frames.dtype == torch.uint8:  # NumPy is several times faster at this.
+        return torch.from_numpy(np.stack([one.numpy() for one in frames.unbind(1)], -1))
+    return torch.stack(frames.unbind(1), -1)
+
+
+def _observations(frames: torch.Tensor, layout: ObservationLayout, *, cast: bool) -> torch.Tensor:
+    """From `[N * depth, C, H, W]` frames, as they were decoded or `cast`, to `[N, *shape]`."""
+    before, after, depth, axis, bfloat16 = layout
+    count, channels, height, width = frames.shape
+    if math.prod(after) != 1:
+        frames, height = _channels_last(frames), height // math.prod(before)
+    shape = [channels if side < 0 else side for side in (*before, height, width, *after)]
+    if bfloat16 and not cast:
+        frames = (frames.view(torch.int32) >> 16).short().view(torch.bfloat16)
+    if depth == 1:
+        return frames.reshape(count, *shape)
+    stacks = frames.reshape(count // depth, depth, *shape)
+    if math.prod(shape[:axis]) > 1:
+        return torch.cat(stacks.unbind(1), axis + 1)
+    shape[axis] *= depth
+    return stacks.view(count // depth, *shape)
 
 
 def _request(
@@ -83,30 +102,36 @@ def _request(
     return Request(rows.addresses, which, frames, dtype, bool(layout.after), some)
 
 
-def read(
-    reader: Reader,
-    wanted: list[tuple[NestedKey, References]],
-    dtype: torch.dtype | None,
-    device: Any,
-) -> list[torch.Tensor]:
-    """For each key, `[rows, *shape]`. Its rows may have been cut into frames in different ways."""
-    requests, groups = [], []
+def _by_layout(rows: References) -> tuple[list[ObservationLayout], Ints]:
+    """The ways in which the rows were cut into frames, and each row's place among those."""
+    layouts, places = numbered([_as_recorded(address).layout for address in rows.addresses])
+    return layouts or [CHANNELS_FIRST], places[rows.which]
+
+
+def requests(wanted: list[tuple[Key, References]], dtype: torch.dtype | None) -> list[Request]:
+    found = []
     for _, rows in wanted:
-        layouts, places = numbered([_as_recorded(address).layout for address in rows.addresses])
-        layouts = layouts or [CHANNELS_FIRST]
-        group = places[rows.which]
+        layouts, group = _by_layout(rows)
         for number, layout in enumerate(layouts):
             among = group == number if len(layouts) > 1 else slice(None)
-            requests.append(_request(rows, among, layout, dtype or rows.defaults.dtype))
-        groups.append((layouts, group))
-    decoded, results = zip(requests, reader.read(requests, device), strict=True), []
-    for (key, _), (layouts, group) in zip(wanted, groups, strict=True):
+            found.append(_request(rows, among, layout, dtype or rows.defaults.dtype))
+    return found
+
+
+def read(
+    reader: Reader, wanted: list[tuple[Key, References]], dtype: torch.dtype | None, device: Any
+) -> list[torch.Tensor]:
+    """For each key, `[rows, *shape]`."""
+    asked = requests(wanted, dtype)
+    decoded, results = zip(asked, reader.read(asked, device), strict=True), []
+    for key, rows in wanted:
+        layouts, group = _by_layout(rows)
         parts = []
         for layout, (request, frames) in zip(layouts, decoded, strict=False):
             cast = request.dtype is not None
             if reader.size is not None:
-                formats.check_resizable(key, layout, torch.uint8 if cast else frames.dtype)
-            parts.append(formats.observations(frames, layout, cast=cast))
+                formats.check_resizable(key, layout, "uint8" if cast else str(frames.dtype))
+            parts.append(_observations(frames, layout, cast=cast))
         if len({(part.shape[1:], part.dtype) for part in parts}) > 1:
             raise _unlike(key, "shape, dtype or channel order")
         if len(parts) > 1:
@@ -114,26 +139,3 @@ def read(
             parts = [torch.cat(parts)[order.to(parts[0].device)]]
         results += parts
     return results
-
-
-def exact(rows: TensorDictBase, keys: list[NestedKey]) -> dict[NestedKey, torch.Tensor]:
-    """The observations at `keys` and their next ones, as they were recorded."""
-    wanted = [pair for key in keys for pair in with_next(key, References.of(rows.get(key)), None)]
-    decoded = zip(wanted, read(Reader(), wanted, None, "cpu"), strict=True)
-    return {name: references.shaped(frames) for (name, references), frames in decoded}
-
-
-def stored_kind(storage: Any, key: NestedKey) -> Kind | None:
-    """What a storage's rows hold under `key`, if it has a recorded one that can be read."""
-    row = storage[0] if len(storage) else None
-    value: Any = row.get(key, None) if isinstance(row, TensorDictBase) else None
-    if not holds_references(value):
-        return None
-    try:
-        rows = References.of(value.reshape(-1)[:1])
-        if not rows.addresses or rows.addresses[0].kind != RECORDING:
-            return None
-        (seen,) = read(Reader(num_threads=1), [(key, rows)], None, "cpu")
-    except LazyClipError:
-        return None  # Sampling it will say what is wrong. New rows need not wait for that.
-    return Kind(tuple(seen.shape[1:]), seen.dtype, track.track_at(rows.addresses[0]).has_next)

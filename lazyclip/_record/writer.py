@@ -10,20 +10,20 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-import torch
-from tensordict import NestedKey
+import numpy as np
 
 from lazyclip._codec.encoder import Coding
-from lazyclip._observations import streams
+from lazyclip._observations.batch import IncomingBatch, Key, WriteContext
 from lazyclip._observations.cameras import Cameras
+from lazyclip._observations.episodes import EpisodeFinder
 from lazyclip._observations.formats import Format
+from lazyclip._observations.placement import BatchPlacement
 from lazyclip._pruning.leases import LeaseHolder
 from lazyclip._record.segments import TrackWriter
-from lazyclip._reference import rows as _rows
 from lazyclip._runtime.process import no_fork
 from lazyclip._runtime.threads import run_all
+from lazyclip._sources.address import Address
 from lazyclip._sources.track import Next, Track, label_of
-from lazyclip._torchrl.recorder.steps import IncomingBatch
 from lazyclip.errors import VideoAccessError
 
 # Below this many bytes, a batch is encoded before a second thread would have started.
@@ -44,7 +44,8 @@ Tracks = dict[int, list[TrackWriter]]
 # For each track: the frames to append, the numbers of those that begin an episode, and whether to
 # free the encoder afterwards.
 Work = dict[TrackWriter, tuple[list[bytes], set[int], bool]]
-Fields = dict[str, torch.Tensor]
+# Addresses, and `[4, agents, rows]`: the place among those, the frame, and its episode.
+Recorded = tuple[list[Address], np.ndarray]
 
 
 class RecorderOptions(NamedTuple):
@@ -57,7 +58,7 @@ class RecorderOptions(NamedTuple):
 
 
 class Written(NamedTuple):
-    references: list[dict[NestedKey, Fields]]  # For each part of the batch.
+    references: dict[Key, Recorded]
     splits: set[str]  # The causes, if episodes in progress were split.
     # To call if the rows were not stored after all, so that no later row takes them for history.
     disown: Callable[[], None]
@@ -69,25 +70,26 @@ class Writer:
     def __init__(self, options: RecorderOptions, holder: LeaseHolder) -> None:
         self.options, self.holder, self.folder = options, holder, holder.folder
         self._lock = threading.Lock()
-        self._streams = streams.Streams({})
+        self._episodes = EpisodeFinder()
         self._tracks: Tracks = {}
-        self._numbers, self._track_numbers = itertools.count(), itertools.count()
+        self._track_numbers = itertools.count()
         self._cameras = Cameras(self.folder, options.coding)
         self._formats: list[Format] = []
         # Per thread and track: the first segment of the rows that may not be stored yet.
         self._unstored: dict[threading.Thread, dict[str, int]] = {}
         self._leased: dict[str, int] = {}
 
-    def write(self, steps: IncomingBatch) -> Written:
+    def append(self, batch: IncomingBatch, given: WriteContext) -> Written:
         with self._lock:
-            formats = self._cameras.formats(steps)
+            formats = self._cameras.formats(batch, given)
             if formats != self._formats:
                 for stream in list(self._tracks):
                     self._close(stream)
                 self._formats = formats
-            most = self.options.max_streams
-            plan = streams.BatchPlacement(self._streams, steps, formats, self._numbers, most)
-            length = self._segment_frames(steps.given.capacity, len(plan.after.by_number))
+            most = max(self.options.max_streams, 2 * (len(batch.flags.starts) - 1) - 1)
+            plan = BatchPlacement(batch, formats, given)
+            splits = self._episodes.find(batch.flags, plan, most, bool(given.history))
+            length = self._segment_frames(given.capacity, len(self._episodes.slots))
             tracks = {n: self._tracks.get(n) or self._new_tracks(formats, length) for n in plan.fed}
             try:
                 self._store(plan, tracks)
@@ -95,12 +97,12 @@ class Writer:
                 raise self._explain(error) from error
             self._cameras.settle()
         disown = functools.partial(self._end_episodes, tracks)
-        return Written(_references(steps, plan, tracks), plan.splits, disown)
+        return Written(_references(batch, plan, tracks), splits | plan.splits, disown)
 
     def _end_episodes(self, numbers: Iterable[int]) -> None:
         with self._lock:
-            for number in self._streams.by_number.keys() & numbers:
-                self._streams.by_number[number].forget()
+            for number in numbers:
+                self._episodes.end(number)
 
     def _segment_frames(self, capacity: int | None, streams: int) -> int:
         """Pruning deletes whole segments, so each must be a small part of its stream's rows."""
@@ -127,12 +129,12 @@ class Writer:
             made.append(TrackWriter(track, form.picture, form.packed, form.coding))
         return made
 
-    def _store(self, plan: streams.BatchPlacement, tracks: Tracks) -> None:
+    def _store(self, plan: BatchPlacement, tracks: Tracks) -> None:
         work: Work = {}
-        many = len(plan.after.by_number) > _FEW_STREAMS
+        many = len(self._episodes.slots) > _FEW_STREAMS
         for number, stream in plan.fed.items():
             rests = many and stream.batches_in_order < _BATCHES_IN_ORDER
-            for writer, line in zip(tracks[number], stream.timelines, strict=True):
+            for writer, line in zip(tracks[number], stream.contents, strict=True):
                 work[writer], line.appended = (line.appended, line.starts, rests), []
         firsts = {writer.track.id: self._first_needed(writer) for writer in work}
         self._unstored[threading.current_thread()] = firsts
@@ -148,7 +150,7 @@ class Writer:
         try:
             for writer in work:
                 writer.commit()
-            self._streams = plan.after
+            self._episodes.commit()
             self._tracks |= tracks
         except BaseException:
             # Readers may have seen some of these frames, so their numbers can't be used again.
@@ -157,7 +159,7 @@ class Writer:
 
     def _abandon(self, numbers: Iterable[int]) -> None:
         for stream in numbers:
-            self._streams.by_number.pop(stream, None)
+            self._episodes.end(stream, remove=True)
             self._tracks.pop(stream, None)
 
     def _first_needed(self, writer: TrackWriter) -> int:
@@ -207,7 +209,7 @@ class Writer:
         return bool(idle)
 
     def _close(self, stream: int) -> None:
-        self._streams.by_number.pop(stream, None)
+        self._episodes.end(stream, remove=True)
         for writer in self._tracks.pop(stream):
             writer.finish()
 
@@ -221,7 +223,7 @@ class Writer:
         self.close()
         with self._lock:
             self._cameras, self._formats = Cameras(self.folder, self.options.coding), []
-            self._streams = streams.Streams({})
+            self._episodes = EpisodeFinder()
 
 
 def _earliest(*leased: dict[str, int]) -> dict[str, int]:
@@ -256,22 +258,15 @@ def _stage(work: Work, threads: int | None) -> None:
             lock.acquire()
 
 
-def _references(
-    steps: IncomingBatch, plan: streams.BatchPlacement, tracks: Tracks
-) -> list[dict[NestedKey, Fields]]:
-    found: list[dict[NestedKey, Fields]] = []
-    for key in steps.keys:
+def _references(batch: IncomingBatch, plan: BatchPlacement, tracks: Tracks) -> dict[Key, Recorded]:
+    found = {}
+    for key in dict.fromkeys(camera.key for camera in batch.cameras):
         places: dict[tuple[int, int, Next], int] = {}
-        rows = [
-            (places.setdefault((stream, number, following), len(places)), frame, *episode)
-            for number, camera in enumerate(steps.cameras)
-            if camera.key == key
-            for stream, frame, episode, following in plan.placements[number]
-        ]
-        addresses = [tracks[stream][number].address(at) for stream, number, at in places]
-        parts = steps.as_given(key, rows)
-        found = found or [{} for _ in parts]
-        for part, columns in zip(found, parts, strict=True):
-            which, frames = columns[0, ...], columns[1, ...]
-            part[key] = _rows.build(addresses, which, frames, columns[2], columns[3])
+        rows = []
+        for number, camera in enumerate(batch.cameras):
+            for slot, frame, episode, following in plan.placements[number] * (camera.key == key):
+                place = places.setdefault((slot, number, following), len(places))
+                rows.append((place, frame, *episode))
+        addresses = [tracks[slot][number].address(at) for slot, number, at in places]
+        found[key] = addresses, np.array(rows, np.int64).T.reshape(4, -1, len(batch.flags.ends))
     return found

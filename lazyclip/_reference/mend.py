@@ -73,12 +73,14 @@ def resealed(ref: Any) -> Any:
     if any(ref.get(name).is_floating_point() for name in FIELDS):
         return ref  # Only decoding can say whether the cast did harm.
     fields = Fields.of(ref)
-    if not len(rows := fields.assigned()):
+    rows = fields.assigned()
+    if not len(rows):
         return ref
     some = fields.take(rows)
     seal.numbers(some.record)[:] = some.numbers()
     seal.close(some.record)
-    put(copy := ref.clone(), rows, some.record)
+    copy = ref.clone()
+    put(copy, rows, some.record)
     return copy
 
 
@@ -128,7 +130,8 @@ def mend(ref: Any, *, keep_assigned: bool) -> tuple[Ints, Ints]:
         put(ref, np.flatnonzero(torn), fields.record[torn])
     # A record that was cut in the middle is found again from the guard's tag and the numbers.
     for address in addresses:
-        if not len(lost := np.flatnonzero(broken & (fields.guards != 0))):
+        lost = np.flatnonzero(broken & (fields.guards != 0))
+        if not len(lost):
             break
         some = fields.take(lost)
         some.record[:] = address

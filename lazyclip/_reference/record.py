@@ -57,7 +57,8 @@ class Defaults(NamedTuple):
 def _fit(path: bytes, room: int) -> tuple[bytes, int]:
     if len(path) <= room:
         return path, 0
-    deflated = zlib.compress(path, 9, wbits=-15)
+    deflater = zlib.compressobj(9, wbits=-15)
+    deflated = deflater.compress(path) + deflater.flush()
     if len(deflated) <= room:
         return deflated, _DEFLATED
     return paths.shorten(path) + path[paths.DIGEST_BYTES - room :], _DIGESTED

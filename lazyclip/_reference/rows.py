@@ -107,7 +107,8 @@ class References(NamedTuple):
     @classmethod
     def of(cls, ref: Any) -> References:
         record, *numbers = map(ref.get, FIELDS)
-        plain = records.without_numbers(flat := _flat(record))
+        flat = _flat(record)
+        plain = records.without_numbers(flat)
         addresses, which, defaults = _distinct(plain)
         frames, episodes, guards = (_numpy(tensor).reshape(-1) for tensor in numbers)
         bounds = episodes.reshape(-1, 2)
@@ -185,8 +186,9 @@ def _untorn(
     """The frames and episodes, with a torn row's taken from its record; and which rows are torn."""
     sealed = seal.is_sealed(record)
     # Zero is a guard that was not written yet. Other strange values come from casts.
-    uncast = (guards & ~seal.TAG | 1 == GUARD) | (guards == 0) & sealed
-    torn = uncast & seal.is_torn(record, guards)
+    intact = ((guards & ~seal.TAG) | 1) == GUARD
+    not_written_yet = sealed & (guards == 0)
+    torn = (intact | not_written_yet) & seal.is_torn(record, guards)
     if not torn.any():
         return frames, bounds, torn
     if (torn & ~sealed).any():

@@ -38,7 +38,8 @@ def enter(folder: str, *, create: bool = False) -> int | None:
     path = os.path.join(folder, _FILE)
     with contextlib.suppress(OSError):
         info = os.stat(path)
-        if (known := _descriptors().get((info.st_dev, info.st_ino))) is not None:
+        known = _descriptors().get((info.st_dev, info.st_ino))
+        if known is not None:
             return known
     for flags in (os.O_RDWR | (os.O_CREAT if create else 0), os.O_RDONLY):
         with contextlib.suppress(OSError):

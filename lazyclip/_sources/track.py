@@ -134,7 +134,6 @@ def list_segments(folder: str) -> dict[Segment, Listed]:
     except (FileNotFoundError, NotADirectoryError):
         return {}
     return {
-        Segment(match[3], int(match[4])): Listed(match[2], os.path.join(folder, name[:-4]))
-        for name in names
-        if (match := _NAME.fullmatch(name))
+        Segment(match[3], int(match[4])): Listed(match[2], os.path.join(folder, match[0][:-4]))
+        for match in filter(None, map(_NAME.fullmatch, names))
     }

@@ -35,7 +35,8 @@ def offsets_per_key(offsets: Any, keys: Sequence[NestedKey]) -> list[Ints | None
         return [None] * len(keys)
     if isinstance(offsets, Mapping):
         named = {unravel_key(key): value for key, value in offsets.items()}
-        if unknown := [key for key in named if key not in keys]:
+        unknown = [key for key in named if key not in keys]
+        if unknown:
             raise UsageError(f"offsets names {unknown}, which is not among in_keys {list(keys)}.")
         offsets = [named.get(key) for key in keys]
     elif not isinstance(offsets, Sequence) or not any(

@@ -113,7 +113,8 @@ def memmap_file(storage: Any) -> str | None:
     """A file that exists while a storage's rows do, if they can outlast its processes."""
     if getattr(storage, "_scratch_dir_is_temp", False) or type(storage) is rl.LazyTensorStorage:
         return None
-    if (rows := allocated_rows(storage)) is None:
+    rows = allocated_rows(storage)
+    if rows is None:
         folder = getattr(storage, "scratch_dir", None)
     else:  # A deep copy keeps its `scratch_dir`, though its rows are not there.
         folder = getattr(rows, "_memmap_prefix", None) or _folder_of(rows)

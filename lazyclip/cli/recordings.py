@@ -10,7 +10,7 @@ from lazyclip._io import paths
 from lazyclip._pruning.holders import holders
 from lazyclip._pruning.listing import FolderListing, size_of
 from lazyclip._sources.track import CARRIED, Segment, list_segments
-from lazyclip.cli.units import size_text
+from lazyclip.cli.units import print_table, size_text
 
 
 def folders_of(files: Iterable[str]) -> list[str]:
@@ -37,9 +37,8 @@ class Report:
         for name, why, segments, *_ in self.holders:
             alone = (segment for segment in segments if shares[segment] == 1)
             rows.append((name, self.size(segments), self.size(alone), why))
-        if spare := every - shares.keys():
+        spare = every - shares.keys()
+        if spare:
             why = "`lazyclip prune --delete` frees these"
             rows.append(("nobody", self.size(spare), self.size(spare), why))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for name, *sizes, why in rows:
-            print(name.ljust(widths[0]), *map(str.rjust, sizes, widths[1:]), why, sep="  ")
+        print_table(rows, left=(0, 3))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from lazyclip._io import paths
 from lazyclip._io.locate import list_files, open_source
+from lazyclip._io.names import natural_key
 from lazyclip._observations import pictures
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip.errors import InvalidVideoError, LazyClipError, UsageError, VideoAccessError
@@ -24,12 +24,6 @@ _SUFFIXES = (
 )
 _CHANNELS = (1, 3, 4)
 _EXIF_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
-
-
-def _natural(name: str) -> tuple[list[Any], str]:
-    parts: list[Any] = re.split(r"(\d+)", os.path.splitext(name)[0].casefold())
-    parts[1::2] = map(int, parts[1::2])
-    return parts, name
 
 
 def is_folder(path: str) -> bool:
@@ -62,7 +56,7 @@ def in_folder(folder: str) -> list[str]:
             f"{folder} holds no images ({' '.join(_SUFFIXES)}). Give a folder of frames, or the "
             "path of one video."
         )
-    return [os.path.join(folder, name) for name in sorted(names, key=_natural)]
+    return [os.path.join(folder, name) for name in sorted(names, key=natural_key)]
 
 
 @contextmanager

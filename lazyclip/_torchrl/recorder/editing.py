@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection, lazy_stack
 
-from lazyclip._record import playback
 from lazyclip._torchrl import reads, torchrl_private, views
 from lazyclip._torchrl.entries import next_key, pad_key
 from lazyclip._torchrl.recorder import attaching, rewriting, writes
@@ -48,8 +47,9 @@ def _like_stored(value: torch.Tensor, kind: Any, batch: torch.Size) -> torch.Ten
     """Broadcast and cast as a raw buffer would, where that loses nothing."""
     if kind is None:
         return value
-    if value.dtype != kind.dtype and torch.equal(value.to(kind.dtype).to(value.dtype), value):
-        value = value.to(kind.dtype)
+    dtype = getattr(torch, kind.dtype)
+    if value.dtype != dtype and torch.equal(value.to(dtype).to(value.dtype), value):
+        value = value.to(dtype)
     with contextlib.suppress(RuntimeError):
         value = value.expand(*batch, *kind.shape)
     return value
@@ -75,7 +75,7 @@ def _store_frames(buffer: Any, index: Any, values: Any, *, time_first: bool = Fa
                 stored = stored.clone(recurse=False).refine_names("time", ...)
             edited = stored.exclude(*names).clone(recurse=False)
             for key in transform.in_keys:
-                kind = playback.stored_kind(buffer.storage, key)
+                kind = rewriting.stored_kind(buffer.storage, key)
                 for name in {key, next_key(key)}.intersection(given):
                     batch = stored.get(key).shape
                     edited.set(name, _like_stored(values.get(name), kind, batch))

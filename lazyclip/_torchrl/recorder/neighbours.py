@@ -9,11 +9,11 @@ from tensordict import TensorDictBase
 from torchrl.envs import Transform
 from torchrl.envs.transforms import MultiStepTransform
 
-from lazyclip._observations.streams import PASS_IDS
+from lazyclip._observations.batch import IncomingBatch
+from lazyclip._observations.episodes import PASS_IDS
 from lazyclip._torchrl import torchrl_private
 from lazyclip._torchrl.base import BufferTransform, DecodingTransform
 from lazyclip._torchrl.entries import next_key
-from lazyclip._torchrl.recorder.steps import StepSequence
 from lazyclip.errors import UsageError
 
 _REMEDY = "Put it after RecordVideoTransform, as buffer.insert_transform(0, recorder) does."
@@ -54,16 +54,16 @@ def has_n_step_returns(buffer: Any) -> bool:
     return any(isinstance(one, MultiStepTransform) for one in torchrl_private.transforms_of(buffer))
 
 
-def check_one_environment(lane: StepSequence, awaited: bytes | None) -> bytes | None:
+def check_one_environment(batch: IncomingBatch, awaited: bytes | None) -> bytes | None:
     """Refuse flat steps without ids in which one does not lead to the next.
 
     n-step returns take each row's next frame from a later row, so afterwards nothing could tell.
     Returns the frame that the next batch must begin with, as `awaited` says for this one.
     """
-    seen, following = lane.seen[0], lane.next[0]
-    if lane.trajectories or following is None:
+    seen, following = batch.cameras[0].seen, batch.cameras[0].following
+    if batch.flags.trajectories or following is None:
         return None
-    for step, ends in enumerate(lane.ends):
+    for step, ends in enumerate(batch.flags.ends):
         if awaited is not None and seen[step].tobytes() != awaited:
             raise UsageError(
                 "These rows have no trajectory ids, and one does not begin where the row before "

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
+from lazyclip._observations.batch import IncomingBatch, WriteContext
 from lazyclip._pruning import holds
 from lazyclip._pruning.holds import Needs
 from lazyclip._pruning.leases import Leases
@@ -35,7 +36,6 @@ from lazyclip._runtime.process import no_fork, warn_once
 from lazyclip._sources.track import Segment, list_segments
 from lazyclip._torchrl import reads, torchrl_private, torn_rows
 from lazyclip._torchrl import storage as storages
-from lazyclip._torchrl.recorder.steps import IncomingBatch
 from lazyclip.errors import LazyClipWarning, UsageError, VideoAccessError
 
 # With no folder, a memmap storage that the user has placed keeps its frames in this subfolder.
@@ -81,9 +81,9 @@ class Recorder:
             # Unlike `atexit`, this also runs when a forked worker ends.
             self._finalizer = Finalize(lasting, self.writer.close, exitpriority=0)
 
-    def write(self, steps: IncomingBatch, rows: int) -> Written:
+    def write(self, batch: IncomingBatch, given: WriteContext, rows: int) -> Written:
         self._finish_with(self)
-        return self.writer.write(steps)
+        return self.writer.append(batch, given)
 
     def for_child(self) -> Leases:
         """The leases of a process that is about to be forked, so that no moment goes unstated."""
@@ -180,15 +180,15 @@ class StorageRecorder(Recorder):
 
     # Rows arrive.
 
-    def write(self, steps: IncomingBatch, rows: int) -> Written:
+    def write(self, batch: IncomingBatch, given: WriteContext, rows: int) -> Written:
         self._finish_with(self.storage)
         self._changed += rows
         try:
-            return self.writer.write(steps)
+            return self.writer.append(batch, given)
         except VideoAccessError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self.prune():
                 raise
-        return self.writer.write(steps)
+        return self.writer.append(batch, given)
 
     def receive(self, data: Any, rows: int) -> None:
         """Take note of rows that come recorded, on their way to the storage."""

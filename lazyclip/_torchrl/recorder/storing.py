@@ -10,10 +10,10 @@ import torch
 from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, lazy_stack
 from torchrl.data import TensorStorage
 
+from lazyclip._observations.batch import IncomingBatch, WriteContext
 from lazyclip._pruning import holds
 from lazyclip._pruning.leases import Leases
-from lazyclip._record import playback
-from lazyclip._record.writer import Fields
+from lazyclip._reference import rows as _rows
 from lazyclip._reference.mend import resealed
 from lazyclip._runtime.process import warn_once
 from lazyclip._torchrl import storage as storages
@@ -22,7 +22,7 @@ from lazyclip._torchrl.base import DecodingTransform
 from lazyclip._torchrl.entries import next_key, pad_key, put
 from lazyclip._torchrl.recorder import hooks, neighbours, rewriting, writes
 from lazyclip._torchrl.recorder.registry import registry
-from lazyclip._torchrl.recorder.steps import IncomingBatch, WriteContext
+from lazyclip._torchrl.recorder.steps import StepGrid, joined
 from lazyclip._torchrl.recorder.storage_recorder import (
     NAME_A_FOLDER,
     Recorder,
@@ -91,8 +91,8 @@ class StoringTransform(DecodingTransform):
         if not (is_flat and write.index is None and neighbours.has_n_step_returns(write.buffer)):
             return
         if isinstance(data.get(keys[0], None), torch.Tensor):
-            (lane,) = IncomingBatch([data], keys[:1], WriteContext(self._traj_key)).lanes
-            self._awaited = neighbours.check_one_environment(lane, self._awaited)
+            batch = StepGrid(data).batch(keys[:1], self._traj_key)
+            self._awaited = neighbours.check_one_environment(batch, self._awaited)
 
     def _rows_to_be_replaced(self, write: Write, rows: Any) -> TensorDictBase | None:
         """Those of an assignment, if they are recorded and match `rows` one for one."""
@@ -138,7 +138,7 @@ class StoringTransform(DecodingTransform):
         if not names:
             return rows
         keys = [key for key in self.in_keys if key in names or next_key(key) in names]
-        frames = playback.exact(stored, keys)
+        frames = rewriting.exact(stored, keys)
         return put(rows.clone(recurse=False), {name: frames[name] for name in names})
 
     def _received(self, rows: TensorDictBase) -> TensorDictBase:
@@ -198,19 +198,25 @@ class StoringTransform(DecodingTransform):
         if not keys:
             return parts
         history = self._history()
-        given = WriteContext(self._traj_key, history, self._reader.size is not None)
+        given = WriteContext(history, self._reader.size is not None)
         containers = self._containers if write is None else [write.buffer.transform]
-        given.held_back = neighbours.check(self, containers)
+        held_back = neighbours.check(self, containers)
+        given.held_back = lambda: self._as_batch(held_back(), keys)
+        grids = list(map(StepGrid, parts))
+        batch = joined([grid.batch(keys, self._traj_key) for grid in grids])
         rows, storage = _count_rows(parts), None
         if write is not None:
             storage = torchrl_private.storage_of(write.buffer)
-            given.assigned = assigned
-            given.scattered = scattered or (assigned and not _is_run(write.index))
+            if assigned:
+                scattered = scattered or not _is_run(write.index)
+                batch = batch._replace(
+                    flags=batch.flags._replace(assigned=True, scattered=scattered)
+                )
             given.capacity = storage.max_size * sum(part.numel() for part in parts) // rows
             if not write.replaces_all:
-                given.stored = lambda key: playback.stored_kind(storage, key)
+                given.stored = lambda key: rewriting.stored_kind(storage, key)
         working = recorder or self._unattached_recorder()
-        written = working.write(IncomingBatch(parts, keys, given), rows)
+        written = working.write(batch, given, rows)
         if write is not None:
             write.if_it_fails.append(written.disown)
         for cause in sorted(written.splits) if history else ():
@@ -222,8 +228,21 @@ class StoringTransform(DecodingTransform):
         # Without a device, a tensor storage would copy each reference before it wrote it. With
         # one, a list storage could not stack it with the references that it was given or loaded.
         device = _CPU if isinstance(storage, TensorStorage) else None
-        pairs = zip(parts, written.references, strict=True)
-        return [_with_references(*pair, device) for pair in pairs]
+        recorded, start = [], 0
+        for part, grid in zip(parts, grids, strict=True):
+            references = {}
+            for key, (addresses, columns) in written.references.items():
+                own = grid.as_given(key, columns[..., start : start + grid.rows])
+                fields = _rows.build(addresses, own[0, ...], own[1, ...], own[2], own[3])
+                references[key] = from_fields(fields, device=device)
+            recorded.append(_with_references(part, references))
+            start += grid.rows
+        return recorded
+
+    def _as_batch(self, data: TensorDictBase | None, keys: list[NestedKey]) -> IncomingBatch | None:
+        if data is None or any(data.get(key, None) is None for key in keys):
+            return None
+        return StepGrid(data).batch(keys, self._traj_key)
 
 
 def _count_rows(parts: list[TensorDictBase]) -> int:
@@ -238,13 +257,11 @@ def _is_run(index: Any) -> bool:
     return isinstance(index, slice) and index.step in (None, 1)
 
 
-def _with_references(
-    rows: TensorDictBase, references: dict[NestedKey, Fields], device: torch.device | None
-) -> TensorDictBase:
+def _with_references(rows: TensorDictBase, references: dict[NestedKey, Any]) -> TensorDictBase:
     rows = rows.exclude(*map(next_key, references))
     if not all(isinstance(key, str) for key in references):
         rows = rows.clone(recurse=False)  # Nested tensordicts are still the caller's.
-    return put(rows, {key: from_fields(f, device=device) for key, f in references.items()})
+    return put(rows, references)
 
 
 def unequal_parts(data: Any) -> list[TensorDictBase] | None:

@@ -18,7 +18,7 @@ from torchrl.data import ReplayBuffer
 
 from lazyclip._codec import delta
 from lazyclip._codec.encoder import Coding
-from lazyclip._decode.reader import Reader
+from lazyclip._decode.reader import Reader, Request
 from lazyclip._index.index import Ints
 from lazyclip._io import paths
 from lazyclip._record import playback
@@ -220,7 +220,11 @@ class RecordVideoTransform(StoringTransform):
         return put_frames(rows.clone(recurse=False), self._decode(rows, optional=True))
 
     def _outputs(self, out_key: NestedKey, rows: References, offsets: Ints | None) -> Outputs:
-        return playback.with_next(out_key, rows, offsets)
+        both = playback.with_next(out_key, rows, offsets)
+        return zip((out_key, next_key(out_key)), both, strict=False)
+
+    def _requests(self, wanted: list[tuple[NestedKey, References]]) -> list[Request]:
+        return playback.requests(wanted, self.dtype)
 
     def _read(self, wanted: list[tuple[NestedKey, References]], device: Any) -> list[torch.Tensor]:
         return playback.read(self._reader, wanted, self.dtype, device)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from tensordict import NestedKey
 
 from lazyclip._index.index import Ints
+from lazyclip._observations import episodes
+from lazyclip._observations.episodes import END_FLAGS, EpisodeFinder, EpisodeSlot, StepFlags
 from lazyclip._torchrl.entries import TRAJECTORY_KEYS
-from lazyclip._torchrl.saving import ordering
+from lazyclip._torchrl.saving import naming
 from lazyclip._torchrl.saving.stored import Key, StoredSteps
-from lazyclip._torchrl.saving.survey import FLAGS, BufferContents, as_key, chosen
+from lazyclip._torchrl.saving.survey import BufferContents, as_key, chosen
 from lazyclip.errors import UsageError
 
 _COUNTERS = (("step_count",), ("frame",))
@@ -23,77 +27,152 @@ def _numbers(survey: BufferContents, key: Key) -> np.ndarray | None:
     return None if values is None or values.dtype == object else values.reshape(len(values), -1)
 
 
-def _done(survey: BufferContents) -> np.ndarray | None:
+def _flag(survey: BufferContents, key: Key) -> list[bool] | None:
     """With a flag for each agent, all must be set."""
-    for prefix in (("next",), ()):
-        flags = [_numbers(survey, (*prefix, name)) for name in FLAGS]
-        if found := [flag.all(1) for flag in flags if flag is not None]:
-            return np.any(found, 0)
+    values = _numbers(survey, key)
+    return None if values is None else np.ravel(values.all(1)).tolist()
+
+
+def _ends(survey: BufferContents, count: int) -> list[int] | None:
+    for prefix in ("next",), ():
+        flags = [_flag(survey, (*prefix, name)) for name in END_FLAGS]
+        if any(flags):
+            return episodes.ends_of(count, *flags)
     return None
 
 
+def _counter(survey: BufferContents) -> np.ndarray | None:
+    for key in _COUNTERS:
+        values = _numbers(survey, key)
+        if values is not None:
+            return values[:, 0]
+    return None
+
+
+def _ids(survey: BufferContents, traj_key: NestedKey | None) -> list[Any] | None:
+    keys = [key for key in map(as_key, TRAJECTORY_KEYS) if key in survey.columns]
+    if traj_key is not None:
+        keys = chosen("traj_key", [traj_key], list(survey.columns))
+    if not keys:
+        return None
+    ids = survey.columns[keys[0]]
+    return list(ids.reshape(len(ids), -1)[:, 0].tolist())
+
+
+class _SortedSteps:
+    """The `Observations` of stored steps, which collects them by episode."""
+
+    def __init__(self, shown: list[Any] | None, leads_to: list[Any] | None, streams: Ints) -> None:
+        self.shown: Sequence[Hashable] | None = shown
+        self._leads_to, self._streams = leads_to, streams
+        self.episodes: list[list[int]] = []
+        # For each episode: whether an earlier one's end accounts for its start.
+        self.follows_an_end: list[bool] = []
+        self._spare_ends: Counter[int] = Counter()
+
+    def checksum(self, row: int, following: bool = False) -> Hashable:
+        return None
+
+    def place(self, slot: EpisodeSlot, row: int, is_last: bool) -> Hashable:
+        stream = self._streams[row]
+        if not slot.step:
+            slot.contents = []
+            self.episodes.append(slot.contents)
+            self.follows_an_end.append(self._spare_ends[stream] > 0)
+            self._spare_ends[stream] -= self.follows_an_end[-1]
+        slot.contents.append(row)
+        self._spare_ends[stream] += is_last
+        return self._leads_to[row] if self._leads_to else None
+
+
+def _refuse_gaps(ids: list[Any], shown: list[Any], leads_to: list[Any], ends: list[int]) -> None:
+    """Refuse trajectories in which most steps do not lead to the following one."""
+    latest: dict[Hashable, int] = {}
+    pairs = gaps = 0
+    for step, trajectory in enumerate(ids):
+        previous = latest.get(trajectory)
+        if previous is not None and not ends[previous]:
+            pairs, gaps = pairs + 1, gaps + (leads_to[previous] != shown[step])
+        latest[trajectory] = step
+    if 2 * gaps > pairs > 1:
+        raise UsageError(
+            f"In {gaps:,} of {pairs:,} steps, the next observation is not that of the "
+            "trajectory's following step. A LeRobot dataset holds single steps in order, so it "
+            "can't hold n-step, shuffled or augmented rows. Save the steps as they were collected."
+        )
+
+
+def _sort(
+    steps: StoredSteps, survey: BufferContents, flags: StepFlags, done_is_success: bool
+) -> _SortedSteps:
+    shown: list[Any] | None = survey.before or None
+    leads_to: list[Any] | None = survey.after or None
+    if shown is None and flags.counts:  # Then the count shows that one step follows another.
+        shown, leads_to = list(flags.counts), [count + 1 for count in flags.counts]
+    streams, ids = steps.streams.tolist(), flags.trajectories
+    if steps.streams_are_environments or not (shown or ids):  # No episode is in two streams.
+        if ids or not shown:
+            ids = list(zip(streams, ids or streams, strict=True))
+        elif leads_to:
+            shown = list(zip(streams, shown, strict=True))
+            leads_to = list(zip(streams, leads_to, strict=True))
+    if flags.trajectories and ids and shown and leads_to:
+        _refuse_gaps(list(ids), shown, leads_to, list(flags.ends))
+    if done_is_success:
+        flags = flags._replace(ends=[episodes.GOES_ON] * len(steps))
+    found = _SortedSteps(shown, leads_to, steps.streams)
+    EpisodeFinder(cautious=False).find(flags._replace(trajectories=ids), found, math.inf)
+    return found
+
+
 def find_episodes(
-    steps: StoredSteps, survey: BufferContents, traj_key: NestedKey | None, partial: str
+    steps: StoredSteps,
+    survey: BufferContents,
+    traj_key: NestedKey | None,
+    partial: str,
+    done_is_success: bool | None,
 ) -> tuple[list[Ints], list[str]]:
     """The steps of each episode to save, and what to tell the user of partial ones."""
-    if (ahead := _numbers(survey, ("steps_to_next_obs",))) is not None and ahead.max() > 1:
+    ahead = _numbers(survey, ("steps_to_next_obs",))
+    if ahead is not None and ahead.max() > 1:
         raise UsageError(
             f"The rows are {ahead.max()}-step transitions, and a LeRobot dataset holds single "
             "steps. Save a buffer that was filled without MultiStep, and apply that after loading."
         )
-    id_keys = [key for key in map(as_key, TRAJECTORY_KEYS) if key in survey.columns]
-    if traj_key is not None:
-        id_keys = chosen("traj_key", [traj_key], list(survey.columns))
-    never = np.zeros(len(steps), bool)
-    flags, is_init = _done(survey), _numbers(survey, ("is_init",))
-    done = never if flags is None else flags
-    counter = next((c[:, 0] for k in _COUNTERS if (c := _numbers(survey, k)) is not None), None)
-    # Without next observations, a count of steps is what shows that one follows another.
-    before: Sequence[Any] = survey.before or (never if counter is None else counter).tolist()
-    after: Sequence[Any] = survey.after or (never if counter is None else counter + 1).tolist()
-    checked = bool(survey.observed) or counter is not None
-    apart = steps.streams_are_environments or not (checked or id_keys)
-    streams = (steps.streams * apart).tolist()
-    owners: Sequence[Any] = streams
-    if id_keys:
-        ids = survey.columns[id_keys[0]].reshape(len(steps), -1)[:, 0].tolist()
-        owners = list(zip(streams, ids, strict=True))
-        ordering.refuse_gaps(owners, before, after, done.tolist())
-    starts: Any = never if is_init is None else is_init.all(1)
-    ends = done
-    if id_keys and checked:  # Some datasets set the flag on each step that is a success.
-        latest = {owner: step for step, owner in enumerate(owners)}
-        continued = {(owner, before[step]) for step, owner in enumerate(owners)}
-        ends = done.copy()
-        for step in np.flatnonzero(done).tolist():
-            ends[step] = (
-                latest[owners[step]] == step or (owners[step], after[step]) not in continued
-            )
-    chains = ordering.link(owners, before, after, starts.tolist(), ends.tolist(), streams)
+    ends, counter, begins = _ends(survey, len(steps)), _counter(survey), _flag(survey, ("is_init",))
+    flags = StepFlags(
+        starts=[0, len(steps)],
+        ends=ends or [episodes.GOES_ON] * len(steps),
+        begins=begins,
+        trajectories=_ids(survey, traj_key),
+        counts=None if counter is None else counter.tolist(),
+    )
+    if done_is_success is None:  # A dataset's own episode numbers say where its episodes end.
+        done_is_success = naming.OWN_KEYS.keys() <= survey.columns.keys()
+    found = _sort(steps, survey, flags, done_is_success)
 
-    firsts, lasts = (np.array([chain.steps[end] for chain in chains]) for end in (0, -1))
-    unended = ~done[lasts] & (flags is not None)
-    if is_init is not None or counter is not None:
-        unstarted = ~starts[firsts] if counter is None else counter[firsts] > 0
+    firsts = [episode[0] for episode in found.episodes]
+    unended = np.array([ends is not None and not ends[episode[-1]] for episode in found.episodes])
+    if counter is not None:
+        unstarted = counter[firsts] > 0
+    elif begins is not None:
+        unstarted = ~np.array(begins)[firsts]
     else:
-        unstarted = np.array([steps.wrapped and not chain.follows_an_end for chain in chains])
+        unstarted = steps.wrapped & ~np.array(found.follows_an_end)
     is_partial = unended | unstarted
-    kept = [
-        np.array(c.steps)
-        for c, p in zip(chains, is_partial, strict=True)
-        if partial == "keep" or not p
-    ]
+    wanted = np.flatnonzero(~is_partial | (partial == "keep"))
+    kept = [np.array(found.episodes[number]) for number in wanted]
     if not is_partial.any():
         return kept, []
-    found = (
-        f"{is_partial.sum():,} of {len(chains):,} episodes are partial: {unstarted.sum():,} may "
+    summary = (
+        f"{is_partial.sum():,} of {len(firsts):,} episodes are partial: {unstarted.sum():,} may "
         f"lack their first steps, and {unended.sum():,} have not ended."
     )
     if not kept:
-        raise UsageError(f'{found} That leaves nothing to save. Pass partial="keep".')
+        raise UsageError(f'{summary} That leaves nothing to save. Pass partial="keep".')
     if partial == "drop":
-        return kept, [f"{found} They are left out."]
+        return kept, [f"{summary} They are left out."]
     return kept, [
-        f"{found} They are saved, and one that has not ended loads as truncated. To leave them "
+        f"{summary} They are saved, and one that has not ended loads as truncated. To leave them "
         'out, pass partial="drop".'
     ]

@@ -38,7 +38,8 @@ def names_for(
         names[key] = column_name(name, values.dtype == object)
     owners: dict[str, Key] = {}
     for key, name in names.items():
-        if (other := owners.setdefault(name, key)) != key:
+        other = owners.setdefault(name, key)
+        if other != key:
             raise UsageError(f"{other} and {key} would both be saved as {name}. Rename one.")
     return names
 

@@ -38,6 +38,7 @@ def save_lerobot(
     task: str | None = None,
     traj_key: NestedKey | None = None,
     partial: str = "keep",
+    done_is_success: bool | None = None,
 ) -> DatasetReport:
     """Write the steps of a replay buffer or a tensordict as a LeRobot v3.0 dataset.
 
@@ -56,14 +57,17 @@ def save_lerobot(
         traj_key: Where trajectory ids are. By default `("collector", "traj_ids")`, "traj_ids"
             or "episode", if present.
         partial: Whether to "keep" or "drop" episodes that lack their start or their end.
+        done_is_success: Whether the flags mark successful steps, so that only ids and
+            observations end an episode. By default, only if the steps came from a dataset.
     """
     options = EncodingOptions.checked(fps, lossless, crf, keyframe_interval, size)
     if partial not in _PARTIAL:
         raise UsageError(f"partial must be one of {_PARTIAL}, got {partial!r}.")
     folder, steps = destination.local_folder(root), StoredSteps(buffer)
     survey = BufferContents(steps, cameras)
-    episodes, notes = find_episodes(steps, survey, traj_key, partial)
-    if stacked := survey.settle_stacks():
+    episodes, notes = find_episodes(steps, survey, traj_key, partial, done_is_success)
+    stacked = survey.settle_stacks()
+    if stacked:
         listed = ", ".join(map(shown, stacked))
         notes.append(f"Of each stack or window at {listed}, only the step's own entry is saved.")
     maker = EpisodeMaker(steps, survey, state, task)

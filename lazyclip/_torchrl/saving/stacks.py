@@ -1,66 +1,67 @@
-"""Finds the newest frame of a frame stack, by seeing how its frames move from step to step."""
+"""Takes the newest frame of a frame stack."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from lazyclip._observations import pictures
+from lazyclip._observations.stacking import StackFinder, Stacking
 from lazyclip._writing import pixels
 from lazyclip.errors import UsageError
 
 
-def _channel_axis(shape: tuple[int, ...]) -> int:
-    return 0 if len(shape) == 4 or shape[0] <= shape[2] else 2
-
-
 def looks_like_frames(name: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
     """Whether rows of this shape are frames, or stacks of them."""
-    if len(shape) == 4:
-        shape = shape[1:]
-    elif len(shape) == 3 and shape[axis := _channel_axis(shape)] < min(np.delete(shape, axis)):
-        shape = (1, *np.delete(shape, axis))
-    return pixels.is_camera(name, shape, dtype)
+    height = pictures.likely_height(shape)
+    if height is None or len(shape) == 2 or pictures.axes(shape) is not None:
+        return pixels.is_camera(name, shape, dtype)
+    return len(shape) <= 4 and pixels.is_camera(name, (1, *shape[height : height + 2]), dtype)
 
 
-class Stack:
-    """A camera whose rows may be `[K, C, H, W]`, or K frames joined along their channels."""
+def _frame_shape(shape: tuple[int, ...], stacking: Stacking) -> tuple[int, ...]:
+    """Without the stack's own axis, if it has one."""
+    frame = list(shape)
+    frame[stacking.axis] //= stacking.depth
+    if len(frame) > 3 and frame[stacking.axis] == 1:
+        del frame[stacking.axis]
+    return tuple(frame)
 
-    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
+
+class CameraStack:
+    """A camera whose rows may be stacks. `recorded` is how a recorder has cut them into frames."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], recorded: Stacking | None) -> None:
         self._name, self._shape = name, shape
-        self._axis = _channel_axis(shape) if len(shape) > 2 else 0
-        self._depth = shape[self._axis] if len(shape) > 2 else 1
-        # For each count of channels that a frame could have: the steps that moved by that many.
-        widths = (3, 1) if len(shape) == 3 and self._depth % 3 == 0 else (1,)
-        self._moved = {width: 0 for width in widths if width < self._depth}
-        self._changed = 0
+        self._stacking = recorded or Stacking()
+        self._finder = None if recorded else StackFinder(shape, pictures.axes(shape))
+        self._moves = False
 
     def observe(self, rows: np.ndarray, following: np.ndarray) -> None:
-        if not self._moved:
-            return
-        rows, following = (np.moveaxis(side, 1 + self._axis, 1) for side in (rows, following))
-        axes = tuple(range(1, rows.ndim))
-        changed = (rows != following).any(axes)
-        self._changed += int(changed.sum())
-        for width in self._moved:
-            moved = (rows[:, width:] == following[:, :-width]).all(axes)
-            self._moved[width] += int((moved & changed).sum())
+        if self._finder is not None and not self._finder.proven and len(rows):
+            self._finder.look(zip(rows, following, strict=True), rows[0])
+            self._moves = self._moves or rows.tobytes() != following.tobytes()
+            self._stacking = self._finder.stacking
+
+    def _is_picture(self, stacking: Stacking) -> bool:
+        return pictures.axes(_frame_shape(self._shape, stacking)) is not None
 
     def settle(self) -> int:
         """Decide what a frame is, and return how many a row has."""
-        is_frame = len(self._shape) < 4 and self._depth in (1, 3)
-        moving = [width for width, steps in self._moved.items() if 2 * steps > self._changed]
-        if moving or is_frame or self._depth == 1:
-            self._width = moving[0] if moving else self._depth
-        elif not self._changed:
-            self._width = next(iter(self._moved))
-        else:
+        choices = [self._stacking]
+        if self._finder is not None and not self._finder.proven:
+            # Only a stack that has moved is sure. In one that has not, RGB comes before gray.
+            choices = [Stacking(), *([] if self._moves else self._finder.candidates[::-1])]
+        fitting = next(filter(self._is_picture, choices), None)
+        if fitting is None:
             raise UsageError(
                 f"{self._name} has the shape {list(self._shape)}, but is neither a gray or RGB "
-                "frame nor a stack of past frames. Give each camera a key of its own, or leave "
-                "it out by naming the others in cameras=."
+                "frame nor a stack of such frames. Give each camera, and depth, a key of its own, "
+                "or leave it out by naming the others in cameras=."
             )
-        return self._depth // self._width
+        self._stacking = fitting
+        return fitting.depth
 
     def newest(self, rows: np.ndarray) -> np.ndarray:
-        if len(self._shape) != 3:
-            return rows[:, -1] if len(self._shape) == 4 else rows
-        return np.moveaxis(rows, 1 + self._axis, 3)[..., -self._width :]
+        depth, axis = self._stacking
+        frames = np.split(rows, depth, 1 + axis)[-1]
+        return frames.reshape(len(rows), *_frame_shape(self._shape, self._stacking))

@@ -11,6 +11,10 @@ from tensordict import NonTensorData, NonTensorStack, TensorDictBase, is_tensor_
 from torchrl.data import ListStorage, ReplayBuffer
 
 from lazyclip._index.index import Ints
+from lazyclip._observations.stacking import Stacking
+from lazyclip._reference.rows import References
+from lazyclip._sources.address import RECORDING
+from lazyclip._sources.track import track_at
 from lazyclip._torchrl import torchrl_private, torchrl_refs
 from lazyclip._torchrl.augment import AugmentClipTransform
 from lazyclip._torchrl.base import BufferTransform, DecodingTransform
@@ -42,6 +46,15 @@ def _leaves(data: Any, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield (*prefix, name), value
 
 
+def _recorded_stacks(data: Any) -> Iterator[tuple[Key, Stacking]]:
+    for key, value in _leaves(data):
+        addresses = References.of(value).addresses if holds_references(value) else []
+        if addresses and addresses[0].kind == RECORDING:
+            layout = track_at(addresses[0]).layout
+            if layout.depth > 1:
+                yield key, Stacking(layout.depth, layout.axis)
+
+
 def _array(value: Any, count: int) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
@@ -57,11 +70,13 @@ class StoredSteps:
         streams_are_environments: If not, one environment's steps may be in several streams.
         wrapped: Whether the oldest steps have been written over.
         decoded: The keys that held references.
+        stackings: For the keys of recorded stacks, how the first step read was cut into frames.
     """
 
     def __init__(self, source: Any) -> None:
         self._source, self._chain, self.wrapped = source, [], False
         self.decoded: set[Key] = set()
+        self.stackings: dict[Key, Stacking] = {}
         self._sizes: Ints | None = None
         if isinstance(source, ReplayBuffer):
             self._storage, self._chain = source.storage, _completing(source)
@@ -88,7 +103,8 @@ class StoredSteps:
         storage, count = self._storage, len(self._storage)
         if not count:
             return np.arange(0), None
-        if not is_tensor_collection(row := storage[0]):
+        row = storage[0]
+        if not is_tensor_collection(row):
             raise UsageError(f"The buffer holds {type(row).__name__}, not tensordicts of steps.")
         cursor, writes = self._writer_state()
         self.wrapped = count >= storage.max_size and (cursor > 0 or writes > count)
@@ -137,6 +153,8 @@ class StoredSteps:
         """Each entry of these steps. References are decoded, and text has the dtype object."""
         data = self._rows(self._numbers[steps])
         data = (data if isinstance(data, TensorDictBase) else data.to_tensordict()).clone(False)
+        if not self.decoded:
+            self.stackings = dict(_recorded_stacks(data))
         for transform in self._chain:
             if isinstance(transform, DecodingTransform):  # Also one that leaves samples undecoded.
                 frames = transform._decode(data)
@@ -144,7 +162,8 @@ class StoredSteps:
                 data = put_frames(data, frames)
             else:
                 data = transform(data)
-        if keys := [key for key, value in _leaves(data) if holds_references(value)]:
+        keys = [key for key, value in _leaves(data) if holds_references(value)]
+        if keys:
             self.decoded.update(keys)
             data = DecodeVideoTransform(in_keys=keys, device="cpu")(data)
         return {key: _array(value, len(steps)) for key, value in _leaves(data)}

@@ -9,13 +9,13 @@ import numpy as np
 from tensordict import NestedKey, unravel_key
 
 from lazyclip._io.progress import progress
+from lazyclip._observations.episodes import END_FLAGS
 from lazyclip._torchrl.saving import stacks
 from lazyclip._torchrl.saving.stored import Key, StoredSteps
 from lazyclip._writing import pixels
 from lazyclip.errors import UsageError
 
-FLAGS = ("done", "terminated", "truncated")
-_NEVER_OBSERVED = (*FLAGS, "reward", "action")
+_NEVER_OBSERVED = (*END_FLAGS, "reward", "action")
 _MOST_STEPS_READ = 4096
 
 
@@ -30,7 +30,8 @@ def shown(key: Key) -> str:
 
 def chosen(option: str, asked: Sequence[NestedKey], choices: Sequence[Key]) -> list[Key]:
     keys = [as_key(key) for key in ([asked] if isinstance(asked, str) else asked)]
-    if unknown := [key for key in keys if key not in choices]:
+    unknown = [key for key in keys if key not in choices]
+    if unknown:
         listed = ", ".join(map(shown, choices))
         raise UsageError(f"{option} names {shown(unknown[0])}, but the choices are {listed}.")
     return keys
@@ -58,14 +59,16 @@ class BufferContents:
     """
 
     def __init__(self, steps: StoredSteps, cameras: Sequence[NestedKey] | None) -> None:
-        first = steps.read(np.arange(1))
+        # The newest step, since a recorder may have taken a few to see that it has stacks.
+        first = steps.read(np.array([len(steps) - 1]))
         masks = {key: _mask_of(key) for key in first if _mask_of(key) in first}
         framed = [key for key in first if self._is_camera(key, first[key], steps, key in masks)]
         roots = [key for key in framed if key[0] != "next"]
+        lone = [key for key in framed if key[0] == "next" and key[1:] not in first]
         if cameras is not None:
             choices = [key for key in first if key[0] != "next" and first[key].ndim > 2]
             roots = chosen("cameras", cameras, choices)
-        elif lone := [key for key in framed if key[0] == "next" and key[1:] not in first]:
+        elif lone:
             raise UsageError(f"{shown(lone[0])} has no frame before it. Remove it, or add that.")
         self.cameras = roots
         skipped = {*framed, *roots, *(("next", *key) for key in roots), *masks.values()}
@@ -77,7 +80,9 @@ class BufferContents:
             if first[key].dtype != object and first[key].shape == first[("next", *key)].shape
         ]
         self._stacks = {
-            key: stacks.Stack(shown(key), first[key].shape[1:]) for key in roots if key not in masks
+            key: stacks.CameraStack(shown(key), first[key].shape[1:], steps.stackings.get(key))
+            for key in roots
+            if key not in masks
         }
         self.before: list[bytes] = []
         self.after: list[bytes] = []
@@ -96,7 +101,8 @@ class BufferContents:
         with progress("Reading steps", len(steps), "step") as advance:
             for start in range(0, len(steps), length):
                 block = steps.read(np.arange(start, min(len(steps), start + length)))
-                if odd := block.keys() ^ first.keys():
+                odd = block.keys() ^ first.keys()
+                if odd:
                     raise UsageError(f"Only some steps have {shown(min(odd))}. Remove it first.")
                 self._observe(block)
                 for key, mask in masks.items():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal as same
+from tensordict import TensorDict
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ListStorage, ReplayBuffer
 from torchrl.envs import Compose, ToTensorImage
 from torchrl.envs.transforms import MultiStepTransform
@@ -20,8 +21,11 @@ from lazyclip import (
     load_lerobot,
     save_lerobot,
 )
+from lazyclip._observations.episodes import END_FLAGS
 from lazyclip._writing import parts
 from tests._importers.recorded import LENGTHS, all_numbers, depths, episode, read_back
+from tests._observations import test_episodes, test_stacking
+from tests._torchrl.recorder.rollouts import frames
 from tests.numbered import TESTS, numbers, write_video
 
 pytestmark = pytest.mark.filterwarnings("ignore::lazyclip.LazyClipWarning")
@@ -313,3 +317,40 @@ def test_optimize_keeps_final_frames_and_does_not_blend_labels(played, tmp_path,
     following = load_lerobot(tmp_path / "fast", transitions=True)["next"]
     assert following["seg"].decode().unique().tolist() == [0, 7]
     same(numbers(following["pixels"].decode()), all_numbers() + 1)
+
+
+@pytest.mark.parametrize("case", test_episodes.CASES)
+def test_saved_episodes_begin_where_the_recorders_do(saved, case):
+    columns, expected = test_episodes.CASES[case]
+    shown = torch.tensor(columns.get("frame", range(12)))
+    steps = TensorDict({"pixels": frames(shown), "row": torch.arange(12)}, [12])
+    steps["next", "pixels"], steps["action"] = frames(shown + 1), torch.zeros(12, 1)
+    for name in columns.keys() - {"frame"}:
+        steps[("next", name) if name in END_FLAGS else name] = torch.tensor(columns[name])[:, None]
+    buffer = filled(steps, transform=RecordVideoTransform(in_keys=["pixels"], offsets=[-1, 0]))
+    loaded, _ = saved(buffer)
+
+    assert buffer[:]["pixels_is_pad"][:, 0].nonzero().flatten().tolist() == expected
+    assert loaded["row"][loaded["frame"] == 0].tolist() == expected
+
+
+def test_done_may_mark_each_step_that_is_a_success(played, saved):
+    played["next", "done"][2:4] = True
+    assert list(map(len, by_episode(saved(played, done_is_success=True)[0]))) == list(LENGTHS)
+    assert list(map(len, by_episode(saved(played, "cut")[0]))) == [3, 1, 1, *LENGTHS[1:]]
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("case", test_stacking.CASES)
+def test_saving_finds_the_stacks_that_the_recorder_does(saved, case, recorded):
+    seen, newest = map(torch.from_numpy, test_stacking.stacks(case))
+    steps = episode(0, 5).set("pixels", seen[:-1]).set(("next", "pixels"), seen[1:])
+    buffer = filled(steps, transform=RecordVideoTransform(in_keys=["pixels"]) if recorded else None)
+    if "RGB-D" in case:
+        with pytest.raises(UsageError, match="Give each camera, and depth, a key"):
+            saved(buffer)
+        return
+    newest = newest.reshape(6, *(side for side in newest.shape[1:] if side > 1))
+    newest = newest[:, None] if newest.ndim == 3 else newest
+    newest = newest.movedim(3, 1) if newest.shape[3] == 3 else newest
+    assert torch.equal(saved(buffer)[0]["pixels"], newest[:-1].expand(-1, 3, -1, -1))
