@@ -53,7 +53,7 @@ def test_inspect_shows_the_size_and_who_holds_how_much(tmp_path, command, runnin
 
     assert f"has {len(videos(tmp_path / 'videos'))} segment(s)" in said
     for reason in UNPRUNED, ELSEWHERE, MEMMAP, RUNNING, "prune --delete":
-        assert re.search(rf"^\S+( +[\d.]+ k?B){{2}}  .*{reason}", said, re.MULTILINE), said
+        assert re.search(rf"^\S+( +[\d.]+ ?k?B){{2}}  .*{reason}", said, re.MULTILINE), said
 
 
 def test_prune_only_says_what_it_would_do(tmp_path, command, running):
