@@ -83,6 +83,8 @@ def size_of(picture: Any, label: str) -> tuple[int, int]:
     """Height and width. Of a file, only the header is read."""
     if isinstance(picture, str | os.PathLike):
         with _opened(picture) as image:
+            if image.format == "TIFF":
+                image.load()  # Before Pillow 11, only loading turns its size.
             # Not image.getexif(): PNG's decodes the picture, and TIFF's size is turned already.
             sideways = "exif" in image.info and image.getexif().get(_EXIF_ORIENTATION) in _SIDEWAYS
             return image.size if sideways else image.size[::-1]
