@@ -85,4 +85,4 @@ class Destination:
         for path in sorted(self.staged.iterdir(), key=lambda path: path.name == "meta"):
             if os.path.lexists(self.folder / path.name):
                 raise UsageError(f"{self.folder / path.name} is in the way. Move it, and retry.")
-            path.rename(self.folder / path.name)
+            os.rename(path, self.folder / path.name)

@@ -17,6 +17,7 @@ import pytest
 import torch
 from PIL import Image
 
+import lazyclip
 from lazyclip import LazyClipWarning, convert_to_lerobot
 from tests.numbered import draw, play
 
@@ -354,6 +355,12 @@ def read_back(root):
         stats=json.loads((root / "meta/stats.json").read_text()),
         extension=json.loads((root / "meta/lazyclip.json").read_text()),
     )
+
+
+def load_lerobot(root, **options):
+    """The rest of a test that calls this is skipped where only the core is installed."""
+    pytest.importorskip("tensordict")
+    return lazyclip.load_lerobot(root, **options)
 
 
 def converted(source, dest=None, **options):

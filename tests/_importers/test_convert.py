@@ -10,6 +10,7 @@ import threading
 import tracemalloc
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,11 +22,11 @@ from lazyclip import (
     BackendError,
     DamagedVideoError,
     InvalidVideoError,
+    LeRobotMetadata,
     UsageError,
     VideoAccessError,
     VideoNotFoundError,
     convert_to_lerobot,
-    load_lerobot,
 )
 from lazyclip._lerobot import statistics
 from lazyclip._runtime.threads import default_threads
@@ -69,7 +70,7 @@ def test_the_command_reports_and_its_dataset_verifies(lift, tmp_path, command):
     assert "State:   observation.robot0_eef_pos, observation.robot0_gripper_qpos" in said
     assert "train: --dataset.episodes='[0,2]'" in said
     assert all(word in said for word in ("dB PSNR at the new size", "Size:", "random steps/s"))
-    pixels = load_lerobot(tmp_path / "out")["observation", "image", "agentview_image"].decode()
+    pixels = read_back(tmp_path / "out").rows[FRONT].transpose(0, 3, 1, 2)
     assert pixels.shape[1:] == (3, 24, 32) and numbers(pixels) == N.tolist()
     assert sorted(os.listdir(tmp_path / "out")) == ["contact-sheet.jpg", "data", "meta", "videos"]
     assert np.asarray(Image.open(tmp_path / "out/contact-sheet.jpg")).std() > 50
@@ -159,6 +160,13 @@ def test_a_missing_extra_names_its_command(lift, monkeypatch):
         converted(lift)
 
 
+def test_an_old_zarr_is_named(tmp_path, monkeypatch):
+    (tmp_path / "a.zarr/meta/episode_ends").mkdir(parents=True)
+    monkeypatch.setitem(sys.modules, "zarr", SimpleNamespace(__version__="2.12.0"))
+    with pytest.raises(BackendError, match="needs zarr 3"):
+        converted(tmp_path / "a.zarr")
+
+
 def test_damaged_episodes_are_all_named_and_a_repair_resumes(tmp_path, encoded):
     h5py = pytest.importorskip("h5py")
     source = recorded.aloha(tmp_path / "aloha", [2] * 6, jpeg=True)
@@ -193,7 +201,7 @@ def test_damaged_episodes_are_all_named_and_a_repair_resumes(tmp_path, encoded):
 
 def is_no_dataset(folder):
     with pytest.raises(VideoNotFoundError):
-        load_lerobot(folder)
+        LeRobotMetadata(folder)
     return True
 
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal as same
 from PIL import Image
 
-from lazyclip import InvalidVideoError, UsageError, load_lerobot
+from lazyclip import InvalidVideoError, UsageError
 from tests._importers import recorded
 from tests._importers.recorded import (
     LENGTHS,
@@ -17,6 +17,7 @@ from tests._importers.recorded import (
     converted,
     depths,
     frames,
+    load_lerobot,
     through_jpeg,
     vectors,
 )
