@@ -126,7 +126,19 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> VideoClipRef:
-        """Refer to the frames of several files, end to end. Each file is one episode."""
+        """Refer to the frames of several files, end to end. Each file is one episode.
+
+        Args:
+            paths: Paths or URLs.
+            num_frames_per_file: Take only so many frames from the start of each file: one count,
+                or one for each. This puts off indexing a file until it is decoded.
+            num_bins: Apply `rebin` to all the frames together.
+            frames_per_bin: As in `rebin`.
+            stream: The stream's index among all streams of a file. By default, the main video.
+            auto_decode: Whether `ref[...]` returns frames.
+            device: The default device of decoded frames.
+            dtype: Their default dtype. It casts without scaling.
+        """
         if frames_per_bin is not None and num_bins is None:
             raise UsageError("frames_per_bin requires num_bins.")
         defaults = _build.defaults_of(auto_decode, device, dtype)

@@ -11,7 +11,7 @@ from lazyclip._index.index import Index
 from lazyclip._runtime import cache_folder
 
 # Raise this whenever a scan would give another index. Older entries are then ignored.
-_FOLDER = "index-3"
+_FOLDER = "index-4"
 _PLAIN_FIELDS = ("stream", "container", "rate", "truncated", "verified", "reusable", "ruled_out")
 
 Key = tuple[object, ...]

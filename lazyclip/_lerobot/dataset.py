@@ -6,7 +6,6 @@ import functools
 import hashlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -174,9 +173,6 @@ class Dataset:
         used, which = np.unique(file, return_inverse=True)
         table = self._cameras[camera].records
         return Request([records.unpack(table[n].tobytes())[0] for n in used], which, frames)
-
-    def at(self, episode: Ints, row: Ints) -> Any:
-        return SimpleNamespace(request=functools.partial(self.request, episode=episode, row=row))
 
     def _locate(self, episode: Ints, row: Ints) -> _Rows:
         episode, row = np.broadcast_to(episode, row.shape).reshape(-1), row.reshape(-1)

@@ -229,12 +229,7 @@ class BufferSteps:
             if is_tensor_collection(data):
                 data = data.clone(recurse=False)  # A list storage hands out its own rows.
             for transform in torchrl_private.transforms_of(self._buffer):
-                if hasattr(transform, "prune_with"):  # Until the recorder has `_requests`.
-                    before, listener.asked = listener.asked, []
-                    with suppress(_HeardError):
-                        transform(data)
-                    listener.asked += before
-                elif _decodes(transform):
+                if _decodes(transform):
                     listener.asked += transform.requests(data)
                 elif not listener.asked:
                     with suppress(_HeardError):
