@@ -22,7 +22,8 @@ def arrow() -> Any:
         import pyarrow.parquet
     except ImportError as error:
         raise BackendError(
-            'LeRobot datasets need pyarrow. Run `pip install ".[lerobot]"` in the lazyclip clone.'
+            'LeRobot datasets need pyarrow. Run `pip install ".[lerobot]"` in the lazyclip clone, '
+            'or `pip install "./core[lerobot]"` to do without TorchRL.'
         ) from error
     return pyarrow
 
@@ -61,6 +62,11 @@ def _object(text: str, path: str, first_line: int) -> dict[str, Any]:
             f"{path}, line {first_line + error.lineno - 1}, is not valid JSON: {error.msg}. "
             "Correct it, or restore the file."
         ) from None
+    except (RecursionError, ValueError):
+        raise InvalidVideoError(
+            f"{path}, line {first_line}, is nested too deeply, or has a number of thousands of "
+            "digits. Correct it, or restore the file."
+        ) from None
     if not isinstance(value, dict):
         raise InvalidVideoError(
             f"{path}, line {first_line}, should hold a JSON object. Restore the file."
@@ -78,7 +84,8 @@ def read_json_lines(path: str, parse: Callable[[dict[str, Any]], T]) -> list[T]:
     # str.splitlines would also break at characters that JSON allows inside a string.
     for number, line in enumerate(io.StringIO(_text(path), newline=None), 1):
         # Files joined with `cat` keep a byte order mark at each seam.
-        if line := line.lstrip("\ufeff").strip():
+        line = line.lstrip("\ufeff").strip()
+        if line:
             with expecting(f"{path}, line {number},"):
                 parsed.append(parse(_object(line, path, number)))
     return parsed

@@ -24,7 +24,9 @@ def walk(folder: str) -> tuple[list[str], dict[str, str]]:
     Links wait until last, so a link stands for itself only if it is the first to reach its target.
     """
     files, links, names = [], {}, dict[tuple[str, str], str]()
-    todo = deque([(folder, os.path.realpath(folder), False)] * os.path.isdir(folder))
+    if not os.path.isdir(folder):
+        return [], {}
+    todo = deque([(folder, os.path.realpath(folder), False)])
     while todo:
         path, real, is_link = todo.popleft()
         is_folder = os.path.isdir(path)
@@ -37,7 +39,8 @@ def walk(folder: str) -> tuple[list[str], dict[str, str]]:
         elif name == path:
             with suppress(PermissionError):  # Such as lost+found.
                 for child in sorted(n for n in os.listdir(path) if not n.startswith(".")):
-                    if os.path.islink(below := os.path.join(path, child)):
+                    below = os.path.join(path, child)
+                    if os.path.islink(below):
                         todo.append((below, os.path.realpath(below), True))
                     else:
                         todo.appendleft((below, os.path.join(real, child), False))

@@ -44,6 +44,10 @@ def absolute(path: PathLike) -> str:
         text = url2pathname(urlsplit(text).path)
     if is_url(text):
         return urls.public(text)
+    if urls.holds_secret(text) and not os.path.lexists(text):
+        raise urls.mistyped(
+            text, "is malformed. Pass it as a str, not a Path, that starts like https://host/."
+        )
     if text.startswith("~") and not os.path.lexists(text):
         text = os.path.expanduser(text)
     if os.pardir in text.split(os.sep):

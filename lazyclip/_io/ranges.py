@@ -67,7 +67,7 @@ class RangeCache:
 
     def put(self, name: object, data: bytes) -> None:
         with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
             flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
             with open(os.open(self._path, flags, 0o600), "r+b", 0) as file:
                 if file.seek(0, os.SEEK_END) > self._sets * self._set_bytes:

@@ -98,7 +98,8 @@ def _retrying(url: str, request: Callable[[stores.Store], R]) -> R:
             failure = error if isinstance(error, Failure) else store.classify(error)
         if isinstance(failure, Throttled):
             wait = failure.wait_seconds + 1  # The server rounds down.
-            if (waited := waited + wait) > _QUOTA_WAIT_SECONDS:
+            waited += wait
+            if waited > _QUOTA_WAIT_SECONDS:
                 break
             until = time.time() + wait
             warn_once(
@@ -162,7 +163,8 @@ class RemoteSource(ByteSource):
 
     def _fetch(self, start: int, stop: int) -> bytes:
         """One request, unless the server caps the length of its responses."""
-        if whole := _whole().get((self.name, self._tag)):
+        whole = _whole().get((self.name, self._tag))
+        if whole:
             return whole[start:stop]
         parts = []
         while start < stop:
@@ -250,7 +252,8 @@ class IndexedSource(RemoteSource):
         first, last = start // BLOCK_BYTES, (start + count - 1) // BLOCK_BYTES
         name = (self.name, self.fingerprint, tag)
         blocks = {number: cache.get((name, number)) for number in range(first, last + 1)}
-        if missing := [number for number, block in blocks.items() if block is None]:
+        missing = [number for number, block in blocks.items() if block is None]
+        if missing:
             data = self._fetch(missing[0] * BLOCK_BYTES, (missing[-1] + 1) * BLOCK_BYTES)
             for number in missing:
                 at = (number - missing[0]) * BLOCK_BYTES

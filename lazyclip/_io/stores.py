@@ -91,7 +91,8 @@ class Store:
                 outcome.put(error)
 
         asyncio.run_coroutine_threadsafe(bounded(), self.fs.loop)
-        if isinstance(result := outcome.get(), Exception):
+        result = outcome.get()
+        if isinstance(result, Exception):
             raise result
         return result
 
@@ -135,7 +136,8 @@ def _session_options(*, logins: bool) -> dict[str, Any]:
         proxy = proxies.get(request.url.scheme)
         if proxy and not request.proxy and not proxy_bypass(urlsplit(url).netloc):
             request.update_proxy(URL(proxy if "://" in proxy else f"http://{proxy}"), None, None)
-        if entry := hosts.get(request.url.host):
+        entry = hosts.get(request.url.host)
+        if entry:
             login = base64.b64encode(f"{entry[0]}:{entry[2]}".encode()).decode()
             request.headers.setdefault("Authorization", f"Basic {login}")
         return await send(request)
@@ -224,9 +226,7 @@ class S3(Store):
         self.fs.connect()
 
     def get(self, url: str, start: int, stop: int) -> Reply:
-        bucket, key, version = self.fs.split_path(url)
-        options = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}"}
-        options |= {"VersionId": version} if version else {}
+        options = self._object(url) | {"Range": f"bytes={start}-{stop - 1}"}
 
         async def request() -> Reply:
             response = await self.fs._call_s3("get_object", self.fs.kwargs, **options)
@@ -244,6 +244,16 @@ class S3(Store):
             if self._response(error).get("HTTPStatusCode") != 416:
                 raise
         return Reply(start, b"", self._stamp(url))
+
+    def _object(self, url: str) -> dict[str, str]:
+        """s3fs drops a URL's version unless it is `version_aware`, which changes its listings."""
+        url, version = urls.without_version(url)
+        bucket, key, _ = self.fs.split_path(url)
+        return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
+
+    def _stamp(self, url: str) -> Stamp:
+        found = self.fs.call_s3("head_object", self.fs.kwargs, **self._object(url))
+        return Stamp(found["ContentLength"], found.get("ETag", ""))
 
     @staticmethod
     def _response(error: Exception) -> dict[str, Any]:
@@ -268,8 +278,11 @@ class Gcs(Http):
 
     def get(self, url: str, start: int, stop: int) -> Reply:
         # Not through gcsfs's own call, whose retries would multiply ours.
-        billing = urlencode(self.fs._get_params({}))
-        link = self.fs.url(url) + "&" * bool(billing) + billing
+        url, generation = urls.without_version(url)
+        query = self.fs._get_params({"generation": generation} if generation else {})
+        link = self.fs.url(url)
+        if query:
+            link += f"&{urlencode(query)}"
         return self.read(link, start, stop, headers=self.fs._get_headers(None))
 
     def classify(self, error: Exception) -> Failure:
@@ -308,15 +321,18 @@ class Hub(Store):
         return self._http.follow(link, self._headers(link))
 
     def get(self, url: str, start: int, stop: int) -> Reply:
-        if known := links().get(url):
+        known = links().get(url)
+        if known:
             try:
                 return self._http.read(known, start, stop, headers=self._headers(known))
             except Failure as failure:  # A refusal by the storage means that the link has expired.
                 if isinstance(failure, Transient) or _same_host(known, self.fs.endpoint):
                     raise
         with self._asking[url]:
-            if not (link := links().get(url)) or link is known:
-                links().put(url, link := self._resolve(url))
+            link = links().get(url)  # Another thread may have renewed it.
+            if not link or link is known:
+                link = self._resolve(url)
+                links().put(url, link)
         return self._http.read(link, start, stop, headers=self._headers(link))
 
     def classify(self, error: Exception) -> Failure:
@@ -324,7 +340,8 @@ class Hub(Store):
             return Failure("HF_HUB_OFFLINE is set")
         if isinstance(error, FileNotFoundError):
             self.fs.invalidate_cache()  # Or a private repository stays missing after a login.
-        if (response := getattr(error, "response", None)) is not None:
+        response = getattr(error, "response", None)
+        if response is not None:
             return failure_for(response.status_code, response.headers)
         return super().classify(error)
 
@@ -352,7 +369,8 @@ def forget(url: str | None = None) -> None:
 
 def store_for(url: str) -> Store:
     scheme = url.partition("://")[0]
-    if store := _stores().get(scheme):
+    store = _stores().get(scheme)
+    if store:
         return store
     with _lock(), no_fork():
         return _stores().get(scheme) or _stores().setdefault(scheme, _connect(scheme, url))
@@ -372,7 +390,7 @@ def _connect(scheme: str, url: str) -> Store:
     except Exception as error:
         replies.raise_if_short(error, url)
         if isinstance(error, ImportError):
-            remedy = 'Run `pip install ".[remote]"` in the lazyclip clone'
+            remedy = 'Run `pip install ".[remote]"`, or "./core[remote]", in the lazyclip clone'
             remedy += "" if scheme in _KINDS else f", and install fsspec's package for {scheme}://"
             raise BackendError(f"{url} needs a package that is missing. {remedy}.") from error
         name = type(error).__name__

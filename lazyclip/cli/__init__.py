@@ -8,20 +8,27 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 import av
 
 from lazyclip import __version__
+from lazyclip._io import urls
 from lazyclip.cli import convert, demo, inspect, lerobot_train, optimize, preview, prune, verify
 from lazyclip.errors import LazyClipError, LazyClipWarning
 
 _COMMANDS = (demo, inspect, verify, preview, optimize, convert, prune, lerobot_train)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse quotes the words that it can't place, and one may be a signed URL."""
+        words = ["<URL>" if urls.holds_secret(word) else word for word in message.split(" ")]
+        super().error(" ".join(words))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="lazyclip", description="Video in place of pixels in replay buffers."
-    )
+    parser = _Parser(prog="lazyclip", description="Video in place of pixels in replay buffers.")
     parser.add_argument("--version", action="version", version=f"lazyclip {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for module in _COMMANDS:

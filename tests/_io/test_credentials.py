@@ -1,6 +1,7 @@
 """Credentials reach the server, and nothing that is stored or shown."""
 
 import base64
+import contextlib
 import os
 import pickle
 import shutil
@@ -17,6 +18,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 import lazyclip
 from lazyclip import DecodeVideoTransform, VideoAccessError, VideoClipRef
 from lazyclip._io import urls
+from lazyclip.cli import main
 from tests._io.mock_stores import SECRET, as_scheme
 from tests.numbered import numbers
 
@@ -129,3 +131,58 @@ def test_https_needs_a_trusted_certificate(server, configure, tmp_path):
         VideoClipRef.from_file(url)
     configure("https", ssl=ssl.create_default_context(cafile=certificate))
     assert numbers(VideoClipRef.from_file(url)[7].decode()) == 107
+
+
+_SIGNED = f"a.mp4?X-Amz-Signature={SECRET}"
+MISTYPED = [
+    f" http://HOST/{_SIGNED}",
+    f'"http://HOST/{_SIGNED}"',
+    f"http:/HOST/{_SIGNED}",
+    f"/home/me/http:/HOST/{_SIGNED}",
+    f"http//HOST/{_SIGNED}",
+    f"HOST/{_SIGNED}",
+    f"http://http://me:{SECRET}@HOST/a.mp4",
+    f"http://HOST/a.mp4&X-Amz-Signature={SECRET}",
+    f"http://HOST/a.mp4%3Ftoken%3D{SECRET}",
+    f"http:/me:{SECRET}@HOST/a.mp4",
+    f"me:{SECRET}@HOST/a.mp4",
+    f"http://me:x/{SECRET}@HOST/a.mp4",
+    f"http://me:12/{SECRET}@HOST/a.mp4",
+    f"http://me:{SECRET}#x@HOST/a.mp4",
+    f"http://me:{SECRET}?x@HOST/a.mp4",
+    f"http://{SECRET}/x@HOST/a.mp4",
+    f"memory://box/a.mp4?sv=1&sig={SECRET}",
+    f"s3://bucket/{_SIGNED}",
+]
+
+
+@pytest.mark.parametrize("mistyped", MISTYPED)
+def test_a_mistyped_url_is_refused_without_its_secret(mistyped, server, tmp_path, capsys):
+    url = mistyped.replace("HOST", server.root.removeprefix("http://"))
+    for call in (
+        lambda: VideoClipRef.from_file(url),
+        lambda: VideoClipRef.from_file(Path(url), num_frames=5),
+        lambda: lazyclip.load_video(url),
+        lambda: lazyclip.load_lerobot(url),
+        lambda: lazyclip.relocate(tmp_path, url),
+        lambda: lazyclip.RecordVideoTransform(url, in_keys=["pixels"]),
+        lambda: lazyclip.convert_to_lerobot(url, tmp_path / "out"),
+    ):
+        with pytest.raises(lazyclip.UsageError) as caught:
+            call()
+        assert SECRET not in str(caught.value)
+    video = str(server.folder / "0.mp4")
+    for words in ["inspect", url], ["optimize", video, url], ["optimize", video, "out", url]:
+        with contextlib.suppress(SystemExit):
+            assert main(words) == 1
+        assert SECRET not in "".join(capsys.readouterr())
+    assert not server.log
+
+
+@pytest.mark.parametrize("name", ["a@2x.mp4", "me@lab.org/a.mp4", "key=1/a.mp4", "12:00.mp4"])
+def test_an_odd_name_is_no_secret(name, server):
+    path = server.folder / name
+    path.parent.mkdir(exist_ok=True)
+    assert len(VideoClipRef.from_file(path, num_frames=3)) == 3
+    shutil.copy(server.folder / "1.mp4", path)
+    assert numbers(VideoClipRef.from_file(f"{server.root}/{name}")[3].decode()) == 103
