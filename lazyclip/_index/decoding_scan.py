@@ -26,7 +26,7 @@ from lazyclip._index.index import (
     preamble_at,
 )
 from lazyclip._index.order import FrameOrder, ranks_of, reorder_depth, spread_damage, with_leading
-from lazyclip._index.packets import NO_TIME, Numbered, PacketTable
+from lazyclip._index.packets import HIDDEN, NO_TIME, Numbered, PacketTable
 
 # A rolling refresh may need more than its own group to clear the picture.
 _GROUPS_TRIED = 3
@@ -86,21 +86,23 @@ def by_decoding(
     flags[0] |= KEY
     checksums: dict[int, int] = {}  # By packet, in the order that frames come out.
     failed = []
+    # Before the first keyframe, some decoders make up a gray frame. An edit list may hide it.
+    run_up = (table.flags & HIDDEN != 0) & (np.cumsum(table.flags & KEY) == 0)
     for number, frame in play(codec, replay()):
         if frame is None or frame.is_corrupt:
             failed.append(number)
         if frame is not None:
-            if number in checksums:
+            if number in checksums and not run_up[number]:
                 raise CodecError("one packet holds several frames")
+            checksums.pop(number, None)
             checksums[number] = _checksum(frame)
     if not checksums:
         raise CodecError("none of its frames decodes")
     depth = reorder_depth(ranks_of(np.array(list(checksums)), len(table)))
     if depth > codec.reorder_depth:
         codec = codec._replace(reorder_depth=depth)
-        if len(checksums) < len(
-            table
-        ):  # H.264 drops a picture when it learns of deeper reordering.
+        # H.264 drops a picture when it learns of deeper reordering.
+        if len(checksums) < len(table):
             return by_decoding(codec, table, replay, complete)
     # Pictures that refer to a time before the stream starts are not damage.
     first_shown = next(iter(checksums))

@@ -18,7 +18,7 @@ from lazyclip._index import inspection, mp4, order, streams
 from lazyclip._index.bitstream import BIDIRECTIONAL, RECOVERY, REORDERING, inspector_for
 from lazyclip._index.build import build
 from lazyclip._index.download import in_parallel
-from lazyclip._index.index import KEY, LEADING, Index, Ints
+from lazyclip._index.index import KEY, LEADING, Index
 from lazyclip._index.mp4 import NeedsFullScan
 from lazyclip._index.packets import Numbered
 from lazyclip._io.remote import RemoteFile
@@ -81,11 +81,6 @@ def index_from_tables(source: ByteSource, wanted: int | None) -> Index | None:
             raise frugal.error
 
 
-def _is_even(times: Ints) -> bool:
-    steps = np.diff(times)
-    return not len(steps) or bool(steps.min() > np.median(steps) / 2)
-
-
 def _index(source: ByteSource, stream: VideoStream, codec: Codec) -> Index:
     table, may_reorder = streams.track_of(source, stream).packets, codec.name in REORDERING
     if (
@@ -93,9 +88,8 @@ def _index(source: ByteSource, stream: VideoStream, codec: Codec) -> Index:
         or table.truncated
         or not table.flags[0] & KEY  # Only a digest can tell how a stored reference counted.
         or inspector_for(codec, stream.codec_context.codec.intra_only) is None
-        or codec.name == "vp8"
-        # A hidden VP9 frame with a sample of its own would take no time.
-        or (codec.name == "vp9" and not _is_even(table.pts))
+        # A hidden frame of these may have a sample of its own, which nothing in the tables shows.
+        or codec.name in ("vp8", "vp9")
         or not (source.stamp().version or codec.name in _SELF_CHECKING)
     ):
         raise NeedsFullScan
@@ -128,7 +122,12 @@ def _in_doubt(source: ByteSource, index: Index) -> list[tuple[int, int]]:
     sizes = index.sizes
     smallest = np.argsort(sizes)[:_SMALLEST_INSPECTED]
     odd = smallest[sizes[smallest] < min(_HEADERS_BYTES, np.median(sizes) / 4)]
-    spans = [(at, at + 1) for at in {*odd.tolist(), *np.flatnonzero(sizes <= _NO_PICTURE_BYTES)}]
+    suspects = {*odd.tolist(), *np.flatnonzero(sizes <= _NO_PICTURE_BYTES).tolist()}
+    # A sample of headers alone takes no time, or is squeezed in beside the picture that follows.
+    steps = np.diff(index.ticks)
+    for frame in np.flatnonzero(steps <= np.median(steps) / 4).tolist() if len(steps) else ():
+        suspects.update(index.packets[frame : frame + 2].tolist())
+    spans = [(at, at + 1) for at in suspects]
     if (index.flags & LEADING).any():
         # With open GOPs any keyframe may be a splice. It says so, or the packet before it does.
         spans += [(at - 1, at + 1) for at in np.flatnonzero(index.flags & KEY)[1:].tolist()]

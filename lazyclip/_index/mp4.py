@@ -121,7 +121,8 @@ def track(
         if b"mvex" in _inside(movie) or found.descriptions != 1 or not timescale:
             return found
         top_level, size = list(islice(boxes(source), _MOST_PLAIN_BOXES)), source.stamp().size
-        if not 0 < found.samples <= MAX_FRAMES.value or len(top_level) == _MOST_PLAIN_BOXES:
+        most = min(MAX_FRAMES.value, size)  # A small file must not make us allocate much.
+        if not 0 < found.samples <= most or len(top_level) == _MOST_PLAIN_BOXES:
             return found
         table = _timed(tables, found.samples, _edit(movie, box, timescale))
         table.truncated = is_cut(top_level, size)

@@ -132,8 +132,9 @@ def read_table(
                 if state != preamble:
                     preamble = preambles[number - skipped] = state
                 offset = position or 0
-                if listed is None and contiguous and (offset := _locate(file, position, data)) < 0:
-                    contiguous = False
+                if listed is None and contiguous:
+                    offset = _locate(file, position, data)
+                    contiguous = offset >= 0
                 if not contiguous:
                     offset = position or (rows[-6] if rows else 0)
                 pts, dts = NO_TIME if pts is None else pts, NO_TIME if dts is None else dts

@@ -107,3 +107,28 @@ def test_a_scan_replaces_the_tables_though_the_cache_is_full(server, monkeypatch
     ref = VideoClipRef.from_file(server.url("v.mp4"))
     monkeypatch.setattr(cache_folder, "store", lambda *_: False)
     assert numbers(ref[19].decode()) == 19
+
+
+def test_a_hidden_vp9_frame_in_a_sample_of_its_own(server, tmp_path):
+    whole = encode(tmp_path / "a.mp4", "vp9")
+    path = rewrite(whole, server.folder / "v.mp4", lambda _, data, key: (data, key))
+    index = catalog.describe(whole)[1].index
+    packet = whole.read_bytes()[index.offsets[11] :][: index.sizes[11]]
+    hidden = bytes([packet[0] & ~2]) + packet[1:]  # Its show_frame bit.
+    path.write_bytes(path.read_bytes().replace(packet, hidden))
+
+    assert len(assert_as_by_path(server, "v.mp4")) == 47
+
+
+def test_a_large_sample_of_headers_that_takes_no_time(server, tmp_path):
+    times = [20 * number - 19 * (number > 23) for number in range(48)]
+    codec, options = ENCODINGS["hevc"]
+    whole = write_video(
+        tmp_path / "a.mp4", range(48), codec=codec, options=options, rate=600, pts=times
+    )
+
+    def edit(number, data, key):
+        return padded("hevc", b"" if number == 23 else data, 900), key
+
+    rewrite(whole, server.folder / "v.mp4", edit)
+    assert len(assert_as_by_path(server, "v.mp4")) == 47
