@@ -16,10 +16,13 @@ def _on_cpu(value):
 def install(patch):
     """Returns what was done: the `devices` and `pinned` shapes allocated, and the `uploads`."""
     seen = SimpleNamespace(devices=[], pinned=[], uploads=[], thread=threading.local())
+    seen.current = []  # The current device at each allocation, pinned or not.
     empty, move, copy = torch.empty, torch.Tensor.to, torch.Tensor.copy_
 
     def allocate(*shape, device=None, pin_memory=False, **options):
         made = empty(*shape, device=_on_cpu(device), **options)
+        if pin_memory or _on_cpu(device) is not device:
+            seen.current.append(torch.cuda.current_device())
         if pin_memory:
             seen.pinned.append(tuple(made.shape))
         elif _on_cpu(device) is not device:
@@ -30,6 +33,15 @@ def install(patch):
         if non_blocking:
             seen.uploads.append((tuple(source.shape), source.dtype))
         return copy(target, source)
+
+    @contextlib.contextmanager
+    def entering(device):
+        before = torch.cuda.current_device()
+        torch.cuda.set_device(device.index)
+        try:
+            yield
+        finally:
+            torch.cuda.set_device(before)
 
     patch.setattr(torch, "empty", allocate)
     patch.setattr(torch.Tensor, "copy_", upload)
@@ -44,6 +56,7 @@ def install(patch):
         "current_device": lambda: getattr(seen.thread, "index", 0),
         "set_device": lambda index: setattr(seen.thread, "index", index),
         "current_stream": lambda device: stream,
+        "device": entering,
         "stream": lambda _: contextlib.nullcontext(),
     }.items():
         patch.setattr(torch.cuda, name, stand_in)

@@ -53,7 +53,8 @@ def to_av_packet(packet: Packet) -> av.Packet:
         made = av.Packet(len(preamble.headers) + len(data))
         made.update(preamble.headers + data)
         for name in ("palette", "new_extradata"):
-            if compat.HAS_SIDE_DATA and (value := getattr(preamble, name)):
+            value = getattr(preamble, name)
+            if compat.HAS_SIDE_DATA and value:
                 compat.set_side_data(made, name, value)
     if rank >= 0:
         made.pts = rank

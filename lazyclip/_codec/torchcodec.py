@@ -38,6 +38,8 @@ def obstacle() -> str:
             return f"torchcodec {version} has no packet decoder (pip install 'torchcodec>=1.0')"
         # Recent wheels import without FFmpeg, and fail only when it is first needed.
         import_module("torchcodec.decoders").ColorConverter(device="cpu")
+    except metadata.PackageNotFoundError:
+        return "torchcodec is not installed (pip install torch torchcodec)"
     except Exception as error:  # A missing library surfaces as any of several types.
         return (
             f"torchcodec does not load ({type(error).__name__}). It needs FFmpeg's shared "
@@ -86,11 +88,13 @@ class TorchCodecDecoder:
             color_space=_SPACES.get(codec.color_space),
             video_delay=codec.reorder_depth,
         )
-        refusal = f'torchcodec has no working decoder for {codec.name}. Pass backend="pyav".'
-        with _explained(BackendError, refusal):
-            self._decoder = decoders.VideoPacketDecoder(parameters, device)
         self._on_gpu = device != "cpu"
-        self._converter = decoders.ColorConverter(device)
+        refusal = f'torchcodec has no working decoder for {codec.name}. Pass backend="pyav".'
+        # A GPU may be out of decoding sessions. After a `CodecError`, the CPU takes over.
+        failure = (CodecError, "it did not start") if self._on_gpu else (BackendError, refusal)
+        with _explained(*failure):
+            self._decoder = decoders.VideoPacketDecoder(parameters, device)
+            self._converter = decoders.ColorConverter(device)
 
     def _packet(self, packet: Packet) -> Any:
         data, rank, flags, preamble = packet
@@ -106,7 +110,8 @@ class TorchCodecDecoder:
         )
 
     def decode(self, packets: Iterable[Packet]) -> Iterator[tuple[int | None, Any]]:
-        self._decoder.reset()
+        with _explained(CodecError, "torchcodec failed"):
+            self._decoder.reset()
         for packet in chain(packets, [None]):
             with _explained(CodecError, "torchcodec failed"):
                 decoder = self._decoder
@@ -119,5 +124,6 @@ class TorchCodecDecoder:
             return frame.planes[0].numpy()[None]
         if not interleaved and frame.pixel_format == "gbrp":
             return [plane.numpy() for plane in frame.planes]
-        rgb = self._converter.convert(frame).data
+        with _explained(CodecError, "torchcodec failed to convert its colours"):
+            rgb = self._converter.convert(frame).data
         return rgb if self._on_gpu else rgb.numpy()

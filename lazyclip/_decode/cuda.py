@@ -104,7 +104,8 @@ def _obstacle(video: Video, device: torch.device) -> str:
         )
     if not _file_verdicts()[video] and (codec, device) not in _coding_verdicts():
         try:
-            _coding_verdicts()[codec, device] = _probe(video, device)
+            with torch.cuda.device(device):
+                _coding_verdicts()[codec, device] = _probe(video, device)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # It opens on the CPU, so this is no verdict: memory may be short.
@@ -114,7 +115,8 @@ def _obstacle(video: Video, device: torch.device) -> str:
 
 def nvdec_takes(video: Video, device: torch.device) -> bool:
     """Warns once for each reason that it does not."""
-    if obstacle := _obstacle(video, device):
+    obstacle = _obstacle(video, device)
+    if obstacle:
         warn_once(
             obstacle,
             f"{video.name} is decoded on the CPU and copied to {device}, because {obstacle}. "
