@@ -1,5 +1,8 @@
 import sys
 
-from lazyclip.cli import main
+from lazyclip._runtime.imports import naming_extras
+
+with naming_extras():
+    from lazyclip.cli import main
 
 sys.exit(main())

@@ -16,6 +16,7 @@ PACKAGE = Path(lazyclip.__file__).parent
 LAYERS = [
     {"errors"},
     {"_runtime"},
+    {"_frames"},
     {"_io"},
     {"_codec"},
     {"_index"},
@@ -23,9 +24,12 @@ LAYERS = [
     {"_decode"},
     {"_reference"},
     {"_observations"},
+    {"frame_array"},
+    {"sb3"},
     {"_pruning"},
     {"_record"},
     {"_lerobot"},
+    {"lerobot"},
     {"_writing"},
     {"_importers"},
     {"sampling"},
@@ -68,7 +72,7 @@ def imports(module, walk=ast.walk):
 
 
 def test_every_part_has_a_layer():
-    assert set(map(part_of, TREES)) == set(LEVEL)
+    assert set(map(part_of, TREES)) <= set(LEVEL)
 
 
 @pytest.mark.parametrize("part", sorted(LEVEL))

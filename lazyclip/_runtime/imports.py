@@ -7,12 +7,14 @@ import contextlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 _TORCHRL_RELEASE = "0.15."  # Of tensordict too. lazyclip uses private names of both.
+_VIDEO_PACKAGES = ("av", "PIL", "torch", "tqdm", "xxhash")
 _INSTALL = 'pip install "torchrl>=0.15,<0.16" "tensordict>=0.15.7,<0.16"'
 
 
@@ -26,8 +28,24 @@ def homes_in_stub(stub: Path) -> dict[str, str]:
     return homes
 
 
+@contextlib.contextmanager
+def naming_extras() -> Iterator[None]:
+    """Around imports that need more than `lazyclip-core` installs by itself."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in _VIDEO_PACKAGES:
+            raise
+        raise ImportError(
+            f"This part of lazyclip needs {error.name}. In the lazyclip clone, run "
+            '`pip install "./core[video]"`, or `pip install .` to get TorchRL too.',
+            name=error.name,
+        ) from None
+
+
 def public(name: str, home: str) -> Any:
-    module = importlib.import_module(home)
+    with naming_extras():
+        module = importlib.import_module(home)
     return module if home == f"lazyclip.{name}" else getattr(module, name)
 
 

@@ -39,7 +39,8 @@ class Runtime:
 
     def tell(self, event: str) -> None:
         for share in list(self.inherited.values()):
-            if handler := getattr(share, event, None):
+            handler = getattr(share, event, None)
+            if handler:
                 handler()
 
 

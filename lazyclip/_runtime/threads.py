@@ -46,7 +46,8 @@ def _cpu_quota() -> float:
 
 def default_threads() -> int:
     """This process's share of the cores, among DataLoader workers and torchrun ranks."""
-    if granted := _granted():
+    granted = _granted()
+    if granted:
         return granted[-1]
     machine = os.cpu_count() or 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
@@ -120,8 +121,9 @@ class Pool:
                     errors[position] = error
             finished.put(None)
 
+        count = min(threads, len(items))
         try:
-            for _ in range(count := min(threads, len(items))):
+            for _ in range(count):
                 self.submit(drain, threads)
             for _ in range(count):
                 finished.get()

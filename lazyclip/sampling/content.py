@@ -50,7 +50,8 @@ def _scene_bounds(
     """The first frame of each scene, then the length of the video."""
     if not 0 < threshold < 1:
         raise UsageError(f"threshold is a distance between 0 and 1, got {threshold}.")
-    if (bins := whole_number("bins", bins, lowest=2)) > 256:
+    bins = whole_number("bins", bins, lowest=2)
+    if bins > 256:
         raise UsageError(f"bins can be at most 256, one per level; got {bins}.")
     shortest = whole_number("min_scene_len", min_scene_len)
     frames = open_frames(video)
