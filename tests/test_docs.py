@@ -13,7 +13,7 @@ from lazyclip.cli import main
 from tests.numbered import TESTS
 
 ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -58,8 +58,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_readme_lists_every_page_and_the_reference_every_name():
-    for page in PAGES[1:]:
-        assert f"(docs/{page.name})" in PAGES[0].read_text()
-    for name in lazyclip.__all__:
-        assert f"`{name}`" in (ROOT / "docs" / "api.md").read_text()
+def test_the_readme_lists_every_page():
+    for page in set(PAGES[1:]) - {ROOT / "docs" / "index.md"}:
+        assert f"({page.relative_to(ROOT).as_posix()})" in PAGES[0].read_text()
+
+
+def test_every_public_name_has_a_docstring_for_the_reference():
+    for module in lazyclip, lazyclip.sampling, lazyclip.distributed:
+        assert all(getattr(module, name).__doc__ for name in module.__all__)
