@@ -11,8 +11,8 @@ from lazyclip._runtime import imports as _imports
 __version__ = "0.1.0"
 
 _HOMES = _imports.homes_in_stub(_Path(__file__).with_suffix(".pyi"))
-# `import *` should not need LeRobot.
-__all__ = sorted(_HOMES.keys() - {"LeRobotDataset", "distributed"})
+# `import *` should not need LeRobot or SB3.
+__all__ = sorted(_HOMES.keys() - {"LeRobotDataset", "distributed", "sb3"})
 
 
 def __getattr__(name: str) -> object:

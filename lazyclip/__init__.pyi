@@ -2,6 +2,7 @@
 
 from . import distributed as distributed
 from . import sampling as sampling
+from . import sb3 as sb3
 from ._codec.decoders import set_video_decoder_cache_size as set_video_decoder_cache_size
 from ._importers.convert import convert_to_lerobot as convert_to_lerobot
 from ._lerobot.drop_in.dataset import LeRobotDataset as LeRobotDataset
@@ -26,6 +27,7 @@ from .errors import UsageError as UsageError
 from .errors import VideoAccessError as VideoAccessError
 from .errors import VideoChangedError as VideoChangedError
 from .errors import VideoNotFoundError as VideoNotFoundError
+from .frame_array import FrameArray as FrameArray
 from .ref import VideoClipRef as VideoClipRef
 from .sampling.loaders import decode_video_frames as decode_video_frames
 from .sampling.loaders import load_video as load_video

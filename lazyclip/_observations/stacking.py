@@ -74,7 +74,8 @@ def _squared_errors(pair: Pair, stacking: Stacking) -> np.ndarray:
 def _is_padded(observation: np.ndarray, stacking: Stacking) -> bool:
     """Whether it is one frame after repeats or zeros, as a stack is after a reset."""
     frames = _as_frames(observation, stacking)
-    return not frames[:, :-1].any() or _overlaps((observation, observation), stacking)
+    zeros_before = not frames[:, :-1].tobytes().strip(b"\0")
+    return zeros_before or _overlaps((observation, observation), stacking)
 
 
 class StackFinder:

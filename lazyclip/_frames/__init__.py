@@ -1,0 +1,1 @@
+"""Frames in memory, each distinct one once, and the packets that they are compressed to."""
