@@ -47,6 +47,7 @@ def _without_frames(space: Any) -> Any:
 def _put_in_frame_arrays(buffer: Any) -> None:
     """Replace the arrays of pictures, in dicts of their own, with zeros."""
     space, leading = buffer.observation_space, (buffer.buffer_size, buffer.n_envs)
+    inner: Any
     if isinstance(space, spaces.Dict):
         buffer.observations = dict(buffer.observations)
         buffer.next_observations = dict(buffer.next_observations)
