@@ -2,5 +2,5 @@
 
 import importlib
 
-for name in ("lazyclip._decode._loop",):
+for name in "lazyclip._decode._loop", "lazyclip._frames._heap":
     importlib.import_module(name)
