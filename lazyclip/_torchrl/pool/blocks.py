@@ -83,7 +83,7 @@ class Trajectories(NamedTuple):
         return self.starts.repeat(counts), steps
 
 
-class Samples:
+class EpochSamples:
     """An epoch's samples: every row, or the slices that start at the sorted rows `starts`."""
 
     def __init__(self, runs: StepGroups, starts: Ints | None = None, slice_len: int = 1) -> None:
@@ -111,7 +111,7 @@ class Blocks(NamedTuple):
     lengths: Ints
 
     def part(self, first: int, stop: int) -> Blocks:
-        """Samples `first` to `stop - 1` of the blocks laid end to end. Either end may cut one."""
+        """EpochSamples `first` to `stop - 1` of the blocks laid end to end. Either end may cut one."""
         stops = self.lengths.cumsum()
         starts = stops - self.lengths
         lengths = stops.clip(first, stop) - starts.clip(first, stop)
@@ -125,7 +125,7 @@ def wanted_lanes(per_batch: int) -> int:
 
 
 def shuffled_blocks(
-    samples: Samples, sizes: Sizes, per_batch: int, pool_bytes: int, *seed: int
+    samples: EpochSamples, sizes: Sizes, per_batch: int, pool_bytes: int, *seed: int
 ) -> Blocks:
     """Blocks start at keyframes, unless the pool would then hold too few of them."""
     slice_len, count = samples.slice_len, len(samples)

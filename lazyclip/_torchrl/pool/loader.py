@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.versions import refuse_newer
-from lazyclip._torchrl.pool.blocks import Samples
+from lazyclip._torchrl.pool.blocks import EpochSamples
 from lazyclip._torchrl.pool.feed import feed
 from lazyclip._torchrl.pool.mixing import Mixing, measure, shortfall
 from lazyclip._torchrl.pool.order import EpochOrder
@@ -104,9 +104,9 @@ class PooledLoader(IterableDataset[Any]):
         self._passes[:-1], self._passes[-1] = self._passes.new_tensor(place), 0
         self._given = None
 
-    def _samples(self, epoch: int) -> Samples:
+    def _samples(self, epoch: int) -> EpochSamples:
         starts = self._steps.slice_starts(self._shares.seed, epoch)
-        return Samples(self._survey.runs, starts, self._steps.slice_len)
+        return EpochSamples(self._survey.runs, starts, self._steps.slice_len)
 
     def _batches_in(self, epoch: int) -> int:
         return len(self._shares.batches(len(self._samples(epoch)))[1])
@@ -144,7 +144,7 @@ class PooledLoader(IterableDataset[Any]):
         return self._play(self._given, worker, self._steps, self._samples(epoch))
 
     def _play(
-        self, given: _Progress, worker: int, steps: BufferSteps, samples: Samples
+        self, given: _Progress, worker: int, steps: BufferSteps, samples: EpochSamples
     ) -> Iterator[Any]:
         epoch, start, workers = given.of
         # A DataLoader starts with its first worker, which must then have batch number `start`.
@@ -176,7 +176,7 @@ class PooledLoader(IterableDataset[Any]):
         laps = self._shares.laps(self._samples(epoch), self._survey.sizes, epoch, 0, workers, 0)
         return next(laps)[0]
 
-    def _warn_of_poor_mixing(self, order: EpochOrder, samples: Samples, room: int) -> None:
+    def _warn_of_poor_mixing(self, order: EpochOrder, samples: EpochSamples, room: int) -> None:
         growth = shortfall(order, self._shares.per_batch)
         if growth:
             mixing = measure(order, samples)

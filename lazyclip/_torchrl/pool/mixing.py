@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazyclip._torchrl.pool.blocks import Samples, wanted_lanes
+from lazyclip._torchrl.pool.blocks import EpochSamples, wanted_lanes
 from lazyclip._torchrl.pool.order import EpochOrder
 
 _MEASURED_BATCHES = 256
@@ -22,7 +22,7 @@ class Mixing(NamedTuple):
     block_steps: float  # Their mean length.
 
 
-def measure(order: EpochOrder, samples: Samples) -> Mixing:
+def measure(order: EpochOrder, samples: EpochSamples) -> Mixing:
     sizes = np.diff(order.bounds)
     full = np.flatnonzero(sizes == sizes.max())
     picks = full[np.linspace(0, len(full) - 1, min(len(full), _MEASURED_BATCHES)).astype(int)]

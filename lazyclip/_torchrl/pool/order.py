@@ -15,8 +15,8 @@ from lazyclip._index.index import Ints
 from lazyclip._torchrl.pool.blocks import (
     AHEAD,
     Blocks,
+    EpochSamples,
     Floats,
-    Samples,
     Sizes,
     counting,
     heads,
@@ -60,7 +60,7 @@ def _peaks(starts: Floats, stops: Floats, frames: Ints) -> Ints:
 
 
 def interleaved(
-    samples: Samples, blocks: Blocks, batches: Ints, sizes: Sizes, pool_bytes: int, *seed: int
+    samples: EpochSamples, blocks: Blocks, batches: Ints, sizes: Sizes, pool_bytes: int, *seed: int
 ) -> EpochOrder:
     """Play the blocks in as many lanes as the pool has room for, in batches of these sizes."""
     lengths, count = blocks.lengths, int(blocks.lengths.sum())

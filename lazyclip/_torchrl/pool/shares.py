@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lazyclip._index.index import Ints
-from lazyclip._torchrl.pool.blocks import Samples, Sizes, shuffled_blocks
+from lazyclip._torchrl.pool.blocks import EpochSamples, Sizes, shuffled_blocks
 from lazyclip._torchrl.pool.order import EpochOrder, interleaved
 from lazyclip.errors import UsageError
 
@@ -19,7 +19,7 @@ _LAP_SAMPLES, _LAP_POOLS = 1 << 19, 8
 
 
 class Shares(NamedTuple):
-    per_batch: int  # Samples.
+    per_batch: int  # EpochSamples.
     pool_bytes: int
     seed: int
     drop_last: bool
@@ -49,7 +49,7 @@ class Shares(NamedTuple):
         return first, sizes
 
     def laps(
-        self, samples: Samples, sizes: Sizes, epoch: int, worker: int, workers: int, done: int
+        self, samples: EpochSamples, sizes: Sizes, epoch: int, worker: int, workers: int, done: int
     ) -> Iterator[tuple[EpochOrder, int]]:
         """A worker's orders after it has given `done` batches, each with the batch to start at."""
         room, seed = self.pool_bytes // workers, (self.seed, epoch)

@@ -11,7 +11,7 @@ import numpy as np
 from lazyclip._index.index import Ints
 from lazyclip._io.progress import progress
 from lazyclip._reference.rows import numbered
-from lazyclip._torchrl.pool.blocks import SHORTEST_BLOCK, Samples, Sizes, StepGroups, heads
+from lazyclip._torchrl.pool.blocks import SHORTEST_BLOCK, EpochSamples, Sizes, StepGroups, heads
 from lazyclip._torchrl.pool.keys import FrameKeys, video_of
 from lazyclip._torchrl.pool.steps import BufferSteps, Need
 from lazyclip.errors import UsageError
@@ -81,7 +81,7 @@ def _runs_in(steps: BufferSteps, rows: Ints, kinds: dict[Kind, int]) -> tuple[li
 
 def _count_frames(steps: BufferSteps, runs: StepGroups, kind: int, types: int) -> Ints:
     """The most distinct frames of each type that 0, 1, 2... steps of a kind were seen to need."""
-    samples = Samples(StepGroups(*(column[runs.kind == kind] for column in runs)))
+    samples = EpochSamples(StepGroups(*(column[runs.kind == kind] for column in runs)))
     length, taken = min(_STEPS, steps.count), min(_STEPS, len(samples))
     most = np.zeros((length + 1, types), np.int64)
     for first in np.unique(np.linspace(0, len(samples) - taken, _PLACES).astype(int)):

@@ -7,7 +7,13 @@ import pytest
 
 from lazyclip import UsageError
 from lazyclip._torchrl.pool import shares
-from lazyclip._torchrl.pool.blocks import Samples, Sizes, StepGroups, Trajectories, shuffled_blocks
+from lazyclip._torchrl.pool.blocks import (
+    EpochSamples,
+    Sizes,
+    StepGroups,
+    Trajectories,
+    shuffled_blocks,
+)
 from lazyclip._torchrl.pool.mixing import measure, shortfall
 from lazyclip._torchrl.pool.shares import Shares
 
@@ -22,7 +28,7 @@ def steps_of(episodes, length, gop):
     episode = np.arange(episodes).repeat(len(keyframes))
     first = episode * length + np.tile(keyframes, episodes)
     lengths = np.diff(first, append=episodes * length)
-    return Samples(StepGroups(first, lengths, first, episode, episode, np.zeros_like(episode)))
+    return EpochSamples(StepGroups(first, lengths, first, episode, episode, np.zeros_like(episode)))
 
 
 def laps(samples, pool_bytes, per_batch=60, seed=0, done=0):
