@@ -4,6 +4,7 @@ from . import distributed as distributed
 from . import sampling as sampling
 from . import sb3 as sb3
 from ._codec.decoders import set_video_decoder_cache_size as set_video_decoder_cache_size
+from ._decode.frame_cache import CacheInfo as CacheInfo
 from ._importers.convert import convert_to_lerobot as convert_to_lerobot
 from ._lerobot.drop_in.dataset import LeRobotDataset as LeRobotDataset
 from ._lerobot.metadata import LeRobotMetadata as LeRobotMetadata

@@ -248,6 +248,16 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
             seconds[mine] = source.seconds(source.resolve(rows.frames[mine]))
         return torch.from_numpy(seconds).view(rows.shape)
 
+    @property
+    @torch.compiler.disable
+    def is_last(self) -> torch.Tensor:
+        """Whether each frame is the last of its episode: the `end_key` for a `SliceSampler`.
+
+        Unlike `file_id`, which counts from 0 in each batch, it stays right as files are appended.
+        """
+        rows = References.of(self).settled()
+        return torch.from_numpy(rows.frames + 1 == rows.stops).view(rows.shape)
+
     def _whole_copy(self) -> VideoClipRef:
         """A copy to assign numbers to, which a torn row would ignore."""
         copy = self.clone()
@@ -266,7 +276,7 @@ class VideoClipRef(TensorClass["nocast"]):  # type: ignore[misc,name-defined]
 
     @property
     def file_id(self) -> torch.Tensor:
-        """For each frame, the position of its file in `sources`."""
+        """For each frame, the position of its file in `sources`. It is no id of an episode."""
         return torch.from_numpy(self._files()[1]).view(self.shape).to(self.record.device)
 
     @property

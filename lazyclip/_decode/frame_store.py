@@ -7,16 +7,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lazyclip._decode.output import Batches
 from lazyclip._decode.plan import Wanted
 from lazyclip._decode.request import Request
-from lazyclip._runtime.lru import Lru
 from lazyclip._sources.frame_source import Video
-
-# What a cached frame costs beside its samples: its key, its array and its place in the cache.
-_CACHE_OVERHEAD = 400
 
 
 class DecodeJob(NamedTuple):
@@ -41,34 +35,6 @@ class FrameStore:
 
     def put(self, job: DecodeJob) -> None:
         """Keep these frames, which were just decoded, if there is room."""
-
-
-class RecentFrames(FrameStore):
-    def __init__(self, capacity: int) -> None:
-        self._frames: Lru[Any] = Lru(capacity)
-
-    def _places(self, job: DecodeJob) -> Iterator[tuple[Any, int, int]]:
-        output = job.reader.size, job.batches.device
-        versions = [(video.token, video.version(), output) for video in job.videos]
-        for video, frame, batch, row in np.transpose(job.wanted).tolist():
-            yield (versions[video], frame), batch, row
-
-    def fill(self, job: DecodeJob) -> Wanted:
-        missing = []
-        with job.batches.working():
-            for key, batch, row in self._places(job):
-                frame = self._frames.get(key)
-                missing.append(frame is None)
-                if frame is not None:
-                    job.batches.write(frame, [(batch, row)])
-        return job.wanted.where(np.array(missing, bool))
-
-    def put(self, job: DecodeJob) -> None:
-        places = {key: (batch, row) for key, batch, row in self._places(job)}
-        with job.batches.working():
-            for key, place in places.items():
-                frame = job.batches.copy(*place)
-                self._frames.put(key, frame, frame.nbytes + _CACHE_OVERHEAD)
 
 
 _lent: ContextVar[FrameStore | None] = ContextVar("lent_store", default=None)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class Batches:
         return frame.transpose(2, 0, 1) if self.packed[batch] else frame
 
     def working(self) -> AbstractContextManager[Any]:
-        """Entered by a thread while it calls `write` or `copy`."""
+        """Entered by a thread while it calls `write`."""
         return nullcontext()
 
     def write(self, planes: Any, outputs: Sequence[Sequence[int]]) -> None:
@@ -59,8 +59,9 @@ class Batches:
                     frame[channel] = plane
                 planes = frame
 
-    def copy(self, batch: int, row: int) -> Any:
-        return self._frame(batch, row).copy("K")
+    def on_host(self, batch: int) -> np.ndarray:
+        """The array, with every row that has been written."""
+        return self.arrays[batch]
 
     def finish(self, dtypes: Sequence[torch.dtype], threads: int) -> list[torch.Tensor]:
         tensors = [
@@ -97,15 +98,17 @@ class CudaBatches(Batches):
         self._in_place: list[np.ndarray] = []
 
     def add(self, shape: tuple[int, ...], dtype: torch.dtype, packed: bool = False) -> None:
-        self._pinned.append(torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True))
+        with self.working():  # Or pinning would make a context on the first GPU.
+            self._pinned.append(torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True))
+            self._tensors.append(torch.empty(shape, dtype=dtype, device=self.device))
         self.arrays.append(self._pinned[-1].numpy())
         self.packed.append(False)
         self._in_place.append(np.zeros(shape[0], bool))
-        with self.working():
-            self._tensors.append(torch.empty(shape, dtype=dtype, device=self.device))
 
-    def working(self) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._stream)
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
 
     def write(self, planes: Any, outputs: Sequence[Sequence[int]]) -> None:
         on_gpu = isinstance(planes, torch.Tensor)
@@ -116,9 +119,13 @@ class CudaBatches(Batches):
         if not on_gpu:
             super().write(planes, outputs)
 
-    def copy(self, batch: int, row: int) -> Any:
-        in_place = self._in_place[batch][row]
-        return self._tensors[batch][row].clone() if in_place else super().copy(batch, row)
+    def on_host(self, batch: int) -> np.ndarray:
+        rows = np.flatnonzero(self._in_place[batch])
+        if len(rows):
+            with self.working():
+                decoded = self._tensors[batch][torch.from_numpy(rows).to(self.device)]
+                self.arrays[batch][rows] = decoded.cpu().numpy()
+        return self.arrays[batch]
 
     def finish(self, dtypes: Sequence[torch.dtype], threads: int) -> list[torch.Tensor]:
         with self.working():

@@ -14,13 +14,24 @@ from lazyclip._sources.kinds import open_all
 
 Size = tuple[int, int]
 
+# As `keep_aspect`, it puts all the padding above a frame and to its left.
+TOP_LEFT = "top_left"
+
 
 def fit_inside(height: int, width: int, box: Size) -> Size:
     scale = min(box[0] / height, box[1] / width)
     return max(1, round(height * scale)), max(1, round(width * scale))
 
 
-def pieces(reader: Reader, request: Request, keep_aspect: bool) -> list[tuple[Reader, Request]]:
+def corner_of(inner: Size, box: Size, keep_aspect: bool | str) -> Size:
+    """Where a frame's first row and column lie in its box."""
+    parts = 1 if keep_aspect == TOP_LEFT else 2
+    return (box[0] - inner[0]) // parts, (box[1] - inner[1]) // parts
+
+
+def pieces(
+    reader: Reader, request: Request, keep_aspect: bool | str
+) -> list[tuple[Reader, Request]]:
     """The request, divided by the size to decode at. Each piece's `among` marks its rows.
 
     If `among` marks no rows, the request's frames serve only to show what such frames are like.
@@ -44,11 +55,11 @@ def pieces(reader: Reader, request: Request, keep_aspect: bool) -> list[tuple[Re
 
 
 def read_padded(
-    reader: Reader, requests: Sequence[Request], keep_aspect: bool, device: Any = None
+    reader: Reader, requests: Sequence[Request], keep_aspect: bool | str, device: Any = None
 ) -> list[torch.Tensor]:
     """Like `reader.read`, with zeros in the rows that `among` leaves out.
 
-    With `keep_aspect`, each frame is resized to fit inside the reader's size, and centred on zeros.
+    With `keep_aspect`, each frame is fitted inside the reader's size, and padded with zeros.
     """
     by_size: dict[Size | None, list[tuple[int, Request]]] = {}
     for number, request in enumerate(requests):
@@ -63,7 +74,7 @@ def read_padded(
             whole = reader.size or (height, width)
             if number not in batches:
                 batches[number] = frames.new_zeros((len(piece.among), channels, *whole))
-            top, left = (whole[0] - height) // 2, (whole[1] - width) // 2
+            top, left = corner_of((height, width), whole, keep_aspect)
             inner = batches[number][..., top : top + height, left : left + width]
             rows = torch.from_numpy(np.flatnonzero(piece.among))
             if frames.dtype == torch.uint16:  # torch can't assign these by index.

@@ -13,11 +13,13 @@ import torch
 
 from lazyclip._codec import delta, torchcodec
 from lazyclip._decode import cuda, driver, frame_store, native
-from lazyclip._decode.frame_store import DecodeJob, FrameStore, RecentFrames
+from lazyclip._decode.frame_cache import CacheInfo, FrameCache, make_cache
+from lazyclip._decode.frame_store import DecodeJob, FrameStore
 from lazyclip._decode.output import Batches, CudaBatches
 from lazyclip._decode.plan import Wanted
 from lazyclip._decode.request import FrameFormat, Request, gather
 from lazyclip._index.index import Ints
+from lazyclip._io.paths import PathLike
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.settings import MAX_DECODE_BYTES, MAX_FRAME_PIXELS
 from lazyclip._runtime.threads import default_threads
@@ -42,6 +44,8 @@ def checked_size(size: Sequence[int] | None) -> tuple[int, int] | None:
 class Reader:
     """Holds the options and the frame cache. Safe to share between threads, and to pickle."""
 
+    cache: FrameCache | None = None
+
     def __init__(
         self,
         *,
@@ -49,6 +53,7 @@ class Reader:
         backend: str = "auto",
         num_threads: int | None = None,
         cache_bytes: int | float | None = 0,
+        cache_dir: PathLike | None = None,
     ) -> None:
         if backend not in BACKENDS:
             raise UsageError(f"Unknown backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
@@ -56,8 +61,7 @@ class Reader:
             torchcodec.library()
         self.size, self.backend = checked_size(size), backend
         self.num_threads = None if num_threads is None else whole_number("num_threads", num_threads)
-        capacity = whole_number("cache_bytes", int(cache_bytes or 0), lowest=0)
-        self._cache = RecentFrames(capacity) if capacity else None
+        self.cache = make_cache(cache_bytes, cache_dir)
         self._gpu = cuda.CallersGpu()
 
     def resized(self, size: tuple[int, int] | None) -> Reader:
@@ -66,12 +70,15 @@ class Reader:
         twin.size = size
         return twin
 
+    def cache_info(self) -> CacheInfo:
+        return self.cache.info() if self.cache else CacheInfo()
+
     def read(self, requests: Sequence[Request], device: Any = None) -> list[torch.Tensor]:
         """Return one `[rows, C, H, W]` tensor per request."""
         if not requests:
             return []
         lent = frame_store.lent()
-        store = lent or self._cache or _NO_STORE
+        store = lent or self.cache or _NO_STORE
         store.expect(self, requests)
         batches = self._batches_on(device)
         videos, wanted = gather(requests, self.num_threads)
@@ -83,7 +90,7 @@ class Reader:
     def _complete(self, job: DecodeJob, store: FrameStore) -> None:
         missing = store.fill(job)
         if len(missing.frame):
-            loop = functools.partial(self._loop, job.batches)
+            loop = functools.partial(self.loop_for, job.batches)
             threads = self.num_threads or default_threads()
             driver.decode(job.videos, missing, loop, job.batches, threads)
             store.put(job._replace(wanted=missing))
@@ -109,8 +116,15 @@ class Reader:
         size = self.size or (picture.height, picture.width)
         return FrameFormat((picture.channels, *size), getattr(torch, dtype))
 
-    def read_into(self, request: Request, form: FrameFormat, out: np.ndarray, rows: Ints) -> None:
-        """Decode on the CPU, uncast and uncached, into `rows` of a contiguous array of frames."""
+    def read_into(
+        self,
+        request: Request,
+        form: FrameFormat,
+        out: np.ndarray,
+        rows: Ints,
+        cache: FrameCache | None,
+    ) -> None:
+        """Decode on the CPU, uncast, into `rows` of a contiguous array of frames."""
         batches = self._batches_on("cpu")
         batches.arrays, batches.packed = [out], [form.packed]
         videos, wanted = gather([request], self.num_threads)
@@ -119,9 +133,9 @@ class Reader:
             if found[:2] != form[:2]:
                 raise _mixed({found: video.name, form: "its other frames"})
         wanted = wanted._replace(row=rows[wanted.row])
-        self._complete(DecodeJob(self, [request], videos, wanted, batches), _NO_STORE)
+        self._complete(DecodeJob(self, [request], videos, wanted, batches), cache or _NO_STORE)
 
-    def _loop(self, batches: Batches, video: Video) -> str:
+    def loop_for(self, batches: Batches, video: Video) -> str:
         device, picture = batches.device, video.index.picture
         if device.type == "cuda" and self.backend != "pyav" and cuda.nvdec_takes(video, device):
             return driver.NVDEC

@@ -18,15 +18,23 @@ from lazyclip._lerobot import layout
 from lazyclip._lerobot.depth import is_depth, scale_of
 from lazyclip._lerobot.finals import Finals, read_finals
 from lazyclip._lerobot.metadata import LeRobotMetadata
-from lazyclip._lerobot.parts import PART_STEPS, PartReader, deserialised, image_address, record_of
+from lazyclip._lerobot.parts import (
+    PART_STEPS,
+    PartReader,
+    checksums,
+    deserialised,
+    image_address,
+    record_of,
+)
 from lazyclip._reference import record as records
 from lazyclip._reference.rows import GUARD, group_rows
 from lazyclip._runtime.settings import MAX_FRAMES
+from lazyclip._runtime.sharing import for_workers
 from lazyclip._runtime.versions import refuse_newer
-from lazyclip._sources import depth, images
+from lazyclip._sources import catalog, depth, images
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, VideoChangedError
 
-_FORMAT = 1
+_FORMAT = 2  # Format 1 has a mark that depends on which columns were read together.
 _COMPUTED = ("episode_index", "frame_index")
 
 # A column's values, or the fields of a camera's references.
@@ -61,6 +69,7 @@ class Dataset:
         selected: The positions of the chosen episodes in the metadata.
         shared: Whether to map the columns from the cache folder.
         depth_codes: Whether depth videos give their 12-bit codes in place of metres.
+        allow_misplaced: Whether rows that may be misplaced give a warning, and not an error.
     """
 
     def __init__(
@@ -72,6 +81,7 @@ class Dataset:
         *,
         shared: bool,
         depth_codes: bool = False,
+        allow_misplaced: bool = False,
     ) -> None:
         self.metadata, self.selected, self.cameras = metadata, selected, list(cameras)
         self.names = [name for name in names if name not in _COMPUTED]
@@ -79,13 +89,17 @@ class Dataset:
         self.episodes = metadata._episodes["episode_index"][selected]
         lengths = metadata._episodes["length"]
         self.lengths = lengths[selected]
+        self.stops = np.cumsum(self.lengths)
         if not shared:
             MAX_FRAMES.check(sum(self.lengths.tolist()), metadata.root)
-        MAX_FRAMES.check(int(self.lengths.max()), metadata.root)
         self.has_final = np.zeros(len(selected), bool)
         self._finals: Finals | None = None
-        self._parts = PartReader(metadata, self.cameras, self.names).read(selected, shared=shared)
-        layout.warn_of((remark for part in self._parts for remark in part.remarks), self.episodes)
+        reader = PartReader(metadata, self.cameras, self.names)
+        self._stamps = reader.local_video_stamps(selected)
+        catalog.expect(self._stamps)
+        self._parts = reader.read(selected, shared=shared)
+        remarks = [r for part in self._parts for r in part.remarks if r.camera in self.cameras]
+        layout.warn_of(remarks, self.episodes, refuse_doubts=not allow_misplaced)
 
         held = [part.arrays["positions"] for part in self._parts]
         places = np.empty(len(lengths), np.int64)
@@ -106,7 +120,7 @@ class Dataset:
         table, feature = np.concatenate(tables), self.metadata.features[camera]
         if feature["dtype"] == "video" and is_depth(feature) and not self._depth_codes:
             addresses = [records.unpack(record.tobytes())[0] for record in table]
-            scale = scale_of(self.metadata, camera, addresses[file[0]].path)
+            scale = scale_of(self.metadata.root, camera, feature, addresses[file[0]].path)
             if scale:
                 table = np.stack([record_of(depth.address_of(a, scale)) for a in addresses])
         return _CameraFiles(table, file, first, file, stop)
@@ -242,7 +256,25 @@ class Dataset:
     @functools.cached_property
     def mark(self) -> bytes:
         """Stands for the numbers and frames of every step, wherever the dataset is."""
-        marks = self._per_episode([part.arrays["marks"] for part in self._parts])
+        digest = hashlib.blake2b(digest_size=16)
+        for name in sorted(self._numeric_names()) + self.cameras:
+            digest.update(self._marks(name).astype("<u4").data)
+        return digest.digest()
+
+    def _numeric_names(self) -> list[str]:
+        return [name for name in self.names if not self._columns[name][1].hasobject]
+
+    def _marks(self, name: str) -> np.ndarray:
+        return self._per_episode([part.arrays[f"marks/{name}"] for part in self._parts])
+
+    def _mark_of_format_1(self) -> bytes:
+        lengths, names, each = self.metadata._episodes["length"], sorted(self._numeric_names()), []
+        for part in self._parts:
+            columns = [part.arrays[f"numbers/{name}"] for name in names]
+            each.append(checksums(lengths[part.arrays["positions"]], columns))
+        marks = self._per_episode(each)
+        for camera in self.cameras:
+            marks = marks * np.uint32(31) + self._marks(camera)
         return hashlib.blake2b(marks.astype("<u4").tobytes(), digest_size=16).digest()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -255,6 +287,7 @@ class Dataset:
             "names": self.names,
             "depth_codes": self._depth_codes,
             "mark": self.mark,
+            "stamps": for_workers(self._stamps),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -265,10 +298,11 @@ class Dataset:
             warnings.simplefilter("ignore", LazyClipWarning)  # Opening it first gave those.
             metadata = LeRobotMetadata(root)
             arguments = layout.select(metadata, state["episodes"]), state["cameras"], state["names"]
-            Dataset.__init__(
-                self, metadata, *arguments, shared=True, depth_codes=state["depth_codes"]
-            )
-        if self.mark != state["mark"]:
+            options = {"depth_codes": state["depth_codes"], "allow_misplaced": True}
+            Dataset.__init__(self, metadata, *arguments, shared=True, **options)
+        catalog.expect(state.get("stamps") or {})
+        mark = self._mark_of_format_1() if state["format"] == 1 else self.mark
+        if mark != state["mark"]:
             raise VideoChangedError(
                 f"{root} has changed since it was opened, so its steps may be other ones. Restore "
                 "the dataset, or open it again."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import warnings
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 from lazyclip._codec.demux import open_container
 from lazyclip._io import files
 from lazyclip._io.locate import open_source
-from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._runtime.process import no_fork
 from lazyclip._sources import catalog
 from lazyclip._sources.depth import Scale, not_codes
@@ -31,12 +31,29 @@ def image_unit(feature: dict[str, Any]) -> str:
     return (details(feature).get("depth_unit") or "unstated") if is_depth(feature) else "not depth"
 
 
-def scale_of(metadata: LeRobotMetadata, camera: str, sample: str) -> Scale | None:
+def unit_of_statistics(feature: dict[str, Any], camera: str, stats: Any, table: str) -> str:
+    """The unit that depth was recorded in, "m" or "mm". `table` is one of the data files."""
+    info = details(feature)
+    if info.get("depth_unit"):
+        return info["depth_unit"]
+    if feature["dtype"] == "video":
+        # Its codes reach only `depth_max` metres, and the two units are a thousand apart.
+        has_scale, mean = "video.depth_max" in info, float(stats["mean"].max())
+        return "mm" if has_scale and mean > 3 * float(info["video.depth_max"]) else "m"
+    from PIL import Image
+
+    with files.open_parquet(open_source(table)) as parquet:
+        (cell,) = next(parquet.iter_batches(1, columns=[camera]))[0].to_pylist()
+        image = Image.open(io.BytesIO(cell["bytes"] if isinstance(cell, dict) else cell))
+    return "m" if image.mode == "F" else "mm"
+
+
+def scale_of(root: str, camera: str, feature: dict[str, Any], sample: str) -> Scale | None:
     """None for an ordinary camera. `sample` is the path of one of its videos."""
-    with files.expecting(f"{metadata.root}/meta/info.json ({camera})"):
-        if not is_depth(metadata.features[camera]):
+    with files.expecting(f"{root}/meta/info.json ({camera})"):
+        if not is_depth(feature):
             return None
-        info = details(metadata.features[camera])
+        info = details(feature)
         scale = Scale(
             bool(info.get("video.use_log", True)),
             float(info.get("video.depth_min", 0.01)),

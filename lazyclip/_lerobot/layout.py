@@ -8,7 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from lazyclip._decode.reader import Reader
+from lazyclip._decode.request import Request
 from lazyclip._index.index import Ints
 from lazyclip._io import files, paths
 from lazyclip._io.progress import for_each_file
@@ -53,6 +56,7 @@ class Remark(NamedTuple):
     path: str
     doubt: str | None  # Why their rows may be misplaced. None if they only have spare frames.
     spare: list[int]
+    camera: str
 
 
 class VideoLayout(NamedTuple):
@@ -78,11 +82,12 @@ class VideoLayout(NamedTuple):
 def misplaced(remark: Remark) -> str:
     return (
         f"Rows may be misplaced in {listed(remark.episodes)} of {remark.path}: {remark.doubt}. "
-        "Look at their first frames with `lazyclip preview`, or leave them out with episodes=."
+        "Leave them out with episodes=. Or look at their first frames with `lazyclip preview`, "
+        "and pass allow_misplaced_rows=True if those are right."
     )
 
 
-def warn_of(remarks: Iterable[Remark], episodes: Ints) -> None:
+def warn_of(remarks: Iterable[Remark], episodes: Ints, refuse_doubts: bool = False) -> None:
     """One warning of each kind, for those of `episodes` that have remarks."""
     spare: list[tuple[int, str, int]] = []
     doubts: list[Remark] = []
@@ -95,6 +100,13 @@ def warn_of(remarks: Iterable[Remark], episodes: Ints) -> None:
         elif not wanted.isdisjoint(remark.episodes):
             mine = [episode for episode in remark.episodes if episode in wanted]
             doubts.append(remark._replace(episodes=mine))
+    if doubts:
+        others = {episode for doubt in doubts for episode in doubt.episodes}
+        others -= set(doubts[0].episodes)
+        more = f" The same goes for {listed(sorted(others))}." if others else ""
+        if refuse_doubts:
+            raise InvalidVideoError(misplaced(doubts[0]) + more)
+        warnings.warn(misplaced(doubts[0]) + more, LazyClipWarning, stacklevel=3)
     if spare:
         episode, path, count = min(spare)
         warnings.warn(
@@ -103,11 +115,6 @@ def warn_of(remarks: Iterable[Remark], episodes: Ints) -> None:
             LazyClipWarning,
             stacklevel=3,
         )
-    if doubts:
-        others = {episode for doubt in doubts for episode in doubt.episodes}
-        others -= set(doubts[0].episodes)
-        more = f" The same goes for {listed(sorted(others))}." if others else ""
-        warnings.warn(misplaced(doubts[0]) + more, LazyClipWarning, stacklevel=3)
 
 
 def read_layout(
@@ -207,8 +214,9 @@ class _PlacedVideo:
         # Times follow the file's clock, unless the first is before its first frame.
         shift = origin() if self._starts[0] > half and self._starts[0] >= origin() - half else 0.0
         starts, stops = self._starts - shift, self._stops - shift
+        changes = functools.partial(_changes, address, len(shown))
         found = placement.stretches(
-            video, self._numbers, starts, stops, lengths, self._finals, half
+            video, self._numbers, starts, stops, lengths, self._finals, half, changes
         )
         wanted = np.flatnonzero(self._heads >= 0).tolist()
         faults = {at: found.faults[at] for at in wanted if at in found.faults}
@@ -250,10 +258,19 @@ class _PlacedVideo:
             )
             if at in doubts or (unused and timed is None):
                 doubt = doubts.get(at)
-                remark = remarks.setdefault(doubt, Remark([], self._path, doubt, []))
+                remark = remarks.setdefault(doubt, Remark([], self._path, doubt, [], self.camera))
                 remark.episodes.append(episode)
                 remark.spare.append(unused)
         self.remarks = list(remarks.values())
+
+
+def _changes(address: Address, count: int, frames: Ints) -> np.ndarray:
+    """How much each of these frames differs from the one before it."""
+    pairs = np.stack([frames - 1, frames], 1).ravel()
+    counted = address._replace(extra=count.to_bytes(4, "little"))
+    request = Request([counted], np.zeros_like(pairs), pairs, torch.float32)
+    (pictures,) = Reader(size=(32, 32), num_threads=1).read([request])
+    return np.abs(pictures.numpy()[1::2] - pictures.numpy()[::2]).mean((1, 2, 3))
 
 
 def select(

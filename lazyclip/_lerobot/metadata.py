@@ -6,6 +6,7 @@ import functools
 import hashlib
 import math
 import re
+import string
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,13 +19,14 @@ from lazyclip._index.index import Ints
 from lazyclip._io import files, paths
 from lazyclip._io.locate import exists, list_files, open_source
 from lazyclip._io.progress import for_each_file
-from lazyclip._lerobot import hub, statistics
-from lazyclip._runtime.settings import MAX_FRAMES
+from lazyclip._lerobot import depth, hub, statistics
+from lazyclip._runtime.settings import MAX_EPISODES, MAX_FRAMES
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError, VideoNotFoundError
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 _EPISODES_PATH = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
+_LONGEST_TEMPLATE, _PADDING = 1024, re.compile(r"(.?[<>^=])?0?\d{0,2}[ds]?")
 _VIDEO_FIELDS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
 
 # What lazyclip's writer adds to the format. It is a stored format, which docs/converting.md gives.
@@ -51,7 +53,7 @@ class Claims(NamedTuple):
 
 
 class LeRobotMetadata:
-    """The description of a LeRobot dataset. It reads `meta/` alone: no data and no video.
+    """The description of a LeRobot dataset. It reads no video, and needs only `meta/`.
 
     Args:
         root: The dataset's folder or URL, which holds `meta/info.json`; or its id on the Hub.
@@ -148,6 +150,7 @@ class LeRobotMetadata:
         with files.expecting(path):
             if self._packed:
                 with files.open_parquet(open_source(path)) as parquet:
+                    MAX_EPISODES.check(parquet.metadata.num_rows, path)
                     table = parquet.read(use_threads=False).to_pydict()
                 texts = table["__index_level_0__" if "task" not in table else "task"]
                 pairs = [_task(*pair) for pair in zip(table["task_index"], texts, strict=True)]
@@ -158,13 +161,16 @@ class LeRobotMetadata:
                 if known.setdefault(number, text) != text:
                     raise ValueError(f"task_index {number} has two texts")
             count = max(known, default=-1) + 1
-            MAX_FRAMES.check(count, path)
+            MAX_EPISODES.check(count, path)
             self._unlisted_tasks = [number for number in range(count) if number not in known]
             return [known.get(number, "") for number in range(count)]
 
     @functools.cached_property
     def stats(self) -> Stats:
-        """`stats[column][name]` over the whole dataset: min, max, mean, std and any others."""
+        """`stats[column][name]` over the whole dataset: min, max, mean, std and any others.
+
+        Depth is in metres, as it is decoded. Colour is on LeRobot's scale, from 0 to 1.
+        """
         names = ["meta/stats.json", "meta/episodes_stats.jsonl"]
         # A conversion to v2.1 can leave the older file behind, and nothing updates it.
         for name in reversed(names) if not self._packed and self.version != "v2.0" else names:
@@ -173,8 +179,18 @@ class LeRobotMetadata:
                 with files.expecting(path):
                     whole = name.endswith(".json")
                     found = files.read_json(path) if whole else _pooled(self._episode_stats(path))
-                    return _tensors(found, path)
+                    return self._in_metres(_tensors(found, path))
         return {}
+
+    def _in_metres(self, stats: Stats) -> Stats:
+        for camera in self.cameras:
+            feature = self.features[camera]
+            if camera in stats and depth.is_depth(feature):
+                table = self._files("data_path", "data").paths[0]
+                if depth.unit_of_statistics(feature, camera, stats[camera], table) == "mm":
+                    for name in stats[camera].keys() - {"count"}:
+                        stats[camera][name] /= 1000
+        return stats
 
     def _episode_stats(self, path: str) -> list[dict[str, Any]]:
         """One entry for each episode. Pooling any other set would give plausible, wrong figures."""
@@ -200,6 +216,7 @@ class LeRobotMetadata:
 
     def _fill(self, template: str, **fields: Any) -> str:
         with files.expecting(f"{self._path('meta/info.json')} ({template})"):
+            _check_template(self.info[template])
             relative = self.info[template].format(**fields).replace("\\", "/")
             if ".." in relative.split("/"):
                 raise ValueError(f"{relative} lies outside the dataset")
@@ -280,6 +297,7 @@ class LeRobotMetadata:
             table = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
             for name in ("episode_index", "length"):
                 table[name] = _whole_numbers(table[name])
+            MAX_FRAMES.check(int(table["length"].max(initial=0)), path)
             numbers, first, counts = np.unique(
                 table["episode_index"], return_index=True, return_counts=True
             )
@@ -299,9 +317,12 @@ class LeRobotMetadata:
         wanted = ["episode_index", "length", "data/chunk_index", "data/file_index"]
         wanted += [f"videos/{camera}/{name}" for camera in self.cameras for name in _VIDEO_FIELDS]
         wanted.append(HAS_FINAL)
+        counts: list[int] = []
 
         def read(path: str) -> dict[str, Any]:
             with files.open_parquet(open_source(path)) as parquet:
+                counts.append(parquet.metadata.num_rows)
+                MAX_EPISODES.check(sum(counts), path)
                 present = set(parquet.schema_arrow.names)
                 table = parquet.read([n for n in wanted if n in present], use_threads=False)
             return {name: table[name].to_numpy() for name in table.column_names}
@@ -351,6 +372,16 @@ def chosen(argument: str, asked: Sequence[str], available: Sequence[str], root: 
             f"{argument} names {unknown}, which is not among those of {root}: {list(available)}."
         )
     return names
+
+
+@functools.lru_cache(64)
+def _check_template(template: str) -> None:
+    """Python's formats can pad to any width, and reach into objects."""
+    if len(template) > _LONGEST_TEMPLATE:
+        raise ValueError(f"it is over {_LONGEST_TEMPLATE} characters long")
+    for _, name, spec, _ in string.Formatter().parse(template):
+        if name is not None and not (name.isidentifier() and _PADDING.fullmatch(spec or "")):
+            raise ValueError(f"{{{name}:{spec}}} is not a name that is padded to under 100 digits")
 
 
 def _whole(value: Any) -> int:

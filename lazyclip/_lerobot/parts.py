@@ -2,6 +2,9 @@
 
 A part holds the columns of its episodes, and for each camera a row per episode. It is a cache, not
 a stored format. Its `marks` are the exception: pickles hold a digest of them.
+
+The folder has one part for each block of a dataset. That part grows to hold all the episodes,
+columns and cameras that have been asked for, so other choices make no other copies.
 """
 
 from __future__ import annotations
@@ -20,9 +23,10 @@ from lazyclip._index.index import Ints
 from lazyclip._io import files, paths
 from lazyclip._io.locate import open_source
 from lazyclip._io.progress import map_files, progress
+from lazyclip._io.source import Stamp
 from lazyclip._lerobot import layout
 from lazyclip._lerobot.depth import image_unit
-from lazyclip._lerobot.metadata import LeRobotMetadata
+from lazyclip._lerobot.metadata import Files, LeRobotMetadata
 from lazyclip._lerobot.table import StepTable
 from lazyclip._reference import record as records
 from lazyclip._reference.rows import group_rows, numbered
@@ -34,7 +38,7 @@ from lazyclip._sources.address import Address
 from lazyclip.errors import InvalidVideoError, LazyClipError
 
 # Raise this whenever reading a dataset would give other parts. Older entries are then ignored.
-_FOLDER = "datasets-1"
+_FOLDER = "datasets-2"
 PART_STEPS = 1 << 20
 # A part holds all the episodes of its block, for any rank to use, if this share of it is wanted.
 _WORTH_SHARING = 1 / 16
@@ -44,7 +48,8 @@ _FEW_STEPS = 1 << 16  # Reading these takes too little time to be worth sharing.
 class ColumnBlock(NamedTuple):
     """`arrays` has, for episodes in ascending order:
 
-    positions, marks    where each is in the metadata, and a checksum of its steps
+    positions           where each is in the metadata
+    marks/NAME          for each episode, a checksum of a column of numbers or of a camera
     numbers/COLUMN      a value per step
     objects/COLUMN      an Arrow stream, for a column that holds anything else
     records/CAMERA      the record of each file
@@ -72,6 +77,8 @@ def image_address(metadata: LeRobotMetadata, camera: str, path: str, column: str
 class PartReader:
     def __init__(self, metadata: LeRobotMetadata, cameras: list[str], names: Sequence[str]) -> None:
         self._metadata, self._cameras, self._names = metadata, cameras, list(names)
+        if cameras and "timestamp" in metadata.features and "timestamp" not in names:
+            self._names.append("timestamp")  # It helps to say which frame a row has.
         self._claims = layout.claims_of(metadata, cameras)
         self._data = metadata._files("data_path", "data")
         self._lengths = metadata._episodes["length"]
@@ -93,44 +100,74 @@ class PartReader:
                         continue
                     block = np.flatnonzero((blocks == blocks[positions[0]]) & (lengths > 0))
                     share = lengths[positions].sum() / lengths[block].sum()
-                    if widen and _WORTH_SHARING <= share < 1:
-                        with suppress(LazyClipError):  # The fault may be in another's episodes.
-                            parts[number] = self._shared(block, wait)
-                            advance(parts[number] is not None)
-                            continue
-                    parts[number] = self._shared(positions, wait)
+                    widest = block if widen and share >= _WORTH_SHARING else positions
+                    parts[number] = self._shared(positions, widest, block, wait)
                     advance(parts[number] is not None)
         return [part for part in parts.values() if part is not None]
 
-    def _shared(self, positions: Ints, wait: bool) -> ColumnBlock | None:
+    def _shared(self, positions: Ints, widest: Ints, block: Ints, wait: bool) -> ColumnBlock | None:
         """None if another process is reading it, and `wait` is false."""
-        metadata = self._metadata
-        subject = (metadata.root, self._cameras, self._names, positions.tolist())
-        name = f"{_FOLDER}/{hashlib.blake2b(ascii(subject).encode(), digest_size=16).hexdigest()}"
-        state = self._state(positions)
-        if state is None:
-            return self.build(positions)
-
-        def parse(data: bytes | memoryview, checked: bool = False) -> ColumnBlock | None:
-            with suppress(ValueError, KeyError, TypeError):
-                part = ColumnBlock(*stored.from_bytes(data, checked=checked))
-                others = part.header["unnamed"]
-                if part.header["state"] == state and self._stamps(list(others)) == others:
-                    return part
-            return None
-
-        part = stored.load(name, parse)
-        if part:
+        subject = ascii((self._metadata.root, int(self._lengths[: block[0]].sum()) // PART_STEPS))
+        name = f"{_FOLDER}/{hashlib.blake2b(subject.encode(), digest_size=16).hexdigest()}"
+        part = stored.load(name, _parse)
+        if part and self._is_served_by(part, positions):
             return part
         with _lock(name, wait) as mine:
             if not mine:
                 return None
-            part = stored.load(name, parse)
-            if part:
+            part = stored.load(name, _parse)
+            if part and self._is_served_by(part, positions):
                 return part
-            part = self.build(positions)
-            cache_folder.store(name, stored.to_bytes(part.header | {"state": state}, part.arrays))
-            return stored.load(name, parse) or part
+            reader = self._with_contents_of(part) if part else self
+            if part:
+                widest = np.union1d(widest, np.intersect1d(part.arrays["positions"], block))
+            try:
+                part = reader._build_with_state(widest)
+            except LazyClipError:  # The fault may be in what only others have asked for.
+                if reader is self and len(widest) == len(positions):
+                    raise
+                part = self._build_with_state(positions)
+            if part.header["state"] is None:
+                return part
+            cache_folder.store(name, stored.to_bytes(*part))
+            mapped = stored.load(name, _parse)
+            return mapped if mapped and mapped.header["state"] == part.header["state"] else part
+
+    def _with_contents_of(self, part: ColumnBlock) -> PartReader:
+        metadata = self._metadata
+        held = part.header["state"]
+        wanted = {*self._cameras, *self._names}
+        others = [name for name in metadata.features if name in held and name not in wanted]
+        cameras = [name for name in others if name in metadata.cameras]
+        names = [name for name in others if name not in cameras]
+        with suppress(LazyClipError):
+            if others:
+                return PartReader(metadata, self._cameras + cameras, self._names + names)
+        return self
+
+    def _build_with_state(self, positions: Ints) -> ColumnBlock:
+        state = self._state(positions)  # First, so that a change during the reading is noticed.
+        part = self.build(positions)
+        return part._replace(header=part.header | {"state": state})
+
+    def _is_served_by(self, part: ColumnBlock, positions: Ints) -> bool:
+        held, others = part.arrays["positions"], part.header["unnamed"]
+        if held[-1] >= len(self._lengths) or not np.isin(positions, held).all():
+            return False
+        state = self._state(held)
+        is_current = state and state.items() <= part.header["state"].items()
+        return bool(is_current) and self._stamps(list(others)) == others
+
+    def local_video_stamps(self, positions: Ints) -> dict[str, Stamp]:
+        if paths.is_url(self._metadata.root):
+            return {}
+        found: dict[str, Any] = {}
+        for claims in self._claims.values():
+            found |= self._stamps_of(claims.files, positions)
+        return {path: Stamp(*stamp) for path, stamp in found.items() if stamp}
+
+    def _stamps_of(self, table: Files, positions: Ints) -> dict[str, Any]:
+        return self._stamps([table.paths[at] for at in np.unique(table.which[positions])])
 
     def _stamps(self, names: list[str]) -> dict[str, Any]:
         def stamp(path: str) -> Any:
@@ -141,25 +178,24 @@ class PartReader:
         # On a local disk, threads would only contend for the GIL.
         return dict(zip(names, map_files(stamp, names, threads=1), strict=True))
 
-    def _state(self, positions: Ints) -> str | None:
-        """A digest of all that a part is made from. None if a change could go unnoticed."""
-        metadata, digest = self._metadata, hashlib.blake2b(digest_size=16)
+    def _state(self, positions: Ints) -> dict[str, str] | None:
+        """Digests of all that the rows ("") and each column and camera are made from.
+
+        None if a change could go unnoticed.
+        """
+        metadata, stamps = self._metadata, self._stamps_of(self._data, positions)
         facts = [metadata._episodes["episode_index"], self._lengths, metadata._has_final]
-        for column in facts:
-            digest.update(column[positions].data)
-        for claims in self._claims.values():
-            which = claims.files.which
+        rows = [positions, *(column[positions] for column in facts)]
+        state = {"": _digest([metadata.version, metadata.fps, stamps], rows)}
+        state |= {name: _digest(metadata.features[name]) for name in self._cameras + self._names}
+        for camera, claims in self._claims.items():
+            which, videos = claims.files.which, self._stamps_of(claims.files, positions)
             sharing = np.isin(which, which[positions])
-            for column in (*facts, which, claims.start_seconds, claims.stop_seconds):
-                digest.update(column[sharing].data)
-        tables = [self._data, *(claims.files for claims in self._claims.values())]
-        stamps = self._stamps([t.paths[at] for t in tables for at in np.unique(t.which[positions])])
-        if any(stamp and not stamp[1] for stamp in stamps.values()):
-            return None
-        features = [metadata.features[name] for name in (*self._cameras, *self._names)]
-        digest.update(json.dumps([metadata.version, metadata.fps, features, stamps]).encode())
-        digest.update(catalog.last_miscount())
-        return digest.hexdigest()
+            columns = (*facts, which, claims.start_seconds, claims.stop_seconds)
+            sources = [state[camera], videos, catalog.last_miscount().hex()]
+            state[camera] = _digest(sources, [column[sharing] for column in columns])
+            stamps |= videos
+        return None if any(stamp and not stamp[1] for stamp in stamps.values()) else state
 
     def place(self, positions: Ints) -> tuple[StepTable, layout.VideoLayout]:
         """Read the rows, and find their frames. The faults of videos are returned, not raised."""
@@ -179,7 +215,8 @@ class PartReader:
         table, found = self.place(positions)
         found.raise_faults()
         arrays = {f"numbers/{name}": values for name, values in table.columns.items()}
-        marks = _checksums(found.lengths, [table.columns[name] for name in sorted(table.columns)])
+        for name, values in table.columns.items():
+            arrays[f"marks/{name}"] = checksums(found.lengths, [values])
         arrays |= {f"objects/{name}": _serialised(v) for name, v in table.objects.items()}
         for camera in self._cameras:
             addresses, clips, frames = self._clips(camera, table, found)
@@ -190,8 +227,8 @@ class PartReader:
             if frames is not None:
                 arrays[f"frames/{camera}"] = frames
             each = firsts + _rows_within(found.lengths) if frames is None else frames
-            numbering = _checksums(found.lengths, [each.astype("<i4")])
-            marks = marks * 31 + numbering + contents[::2][clips[:, 0]]
+            numbering = checksums(found.lengths, [each.astype("<i4")])
+            arrays[f"marks/{camera}"] = numbering + contents[::2][clips[:, 0]]
         named = {self._data.paths[at] for at in self._data.which[positions].tolist()}
         tasks = table.columns.get("task_index")
         header = {
@@ -199,7 +236,7 @@ class PartReader:
             "unnamed": self._stamps([path for path in table.paths if path not in named]),
             "tasks": [] if tasks is None else np.unique(tasks).tolist(),
         }
-        return ColumnBlock(header, arrays | {"positions": positions, "marks": marks})
+        return ColumnBlock(header, arrays | {"positions": positions})
 
     def _clips(
         self, camera: str, table: StepTable, found: layout.VideoLayout
@@ -222,6 +259,19 @@ class PartReader:
         return addresses, bounds, np.concatenate(each).astype(np.int32)
 
 
+def _parse(data: bytes | memoryview, checked: bool = False) -> ColumnBlock | None:
+    with suppress(ValueError, KeyError, TypeError):
+        return ColumnBlock(*stored.from_bytes(data, checked=checked))
+    return None
+
+
+def _digest(values: Any, arrays: Sequence[np.ndarray] = ()) -> str:
+    digest = hashlib.blake2b(json.dumps(values).encode(), digest_size=16)
+    for array in arrays:
+        digest.update(array.data)
+    return digest.hexdigest()
+
+
 def _not_by_position(found: layout.VideoLayout) -> Iterator[layout.Fault]:
     """Without timestamps, nothing says that rows skip frames."""
     for clip in (clip for clips in found.clips.values() for clip in clips):
@@ -238,7 +288,7 @@ def _rows_within(lengths: Ints) -> Ints:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def _checksums(lengths: Ints, columns: Sequence[np.ndarray]) -> np.ndarray:
+def checksums(lengths: Ints, columns: Sequence[np.ndarray]) -> np.ndarray:
     stops = np.cumsum(lengths).tolist()
     spans, sums = list(zip([0, *stops], stops, strict=False)), [0] * len(stops)
     for column in columns:
@@ -266,6 +316,6 @@ def _lock(name: str, wait: bool) -> Iterator[bool]:
     path, result = cache_root() / f"{name}.lock", Lock.UNSUPPORTED
     with ExitStack() as stack:
         with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            cache_folder.make_folder(path.parent)
             result = stack.enter_context(locked(path, wait=wait))
         yield result is not Lock.BUSY

@@ -19,6 +19,8 @@ Seconds = NDArray[np.float64]
 
 # Timestamps overrule positions only if each is this near to a frame, in frame periods.
 _ON_A_FRAME = 0.1
+# The picture shows where an episode starts if it changes this many times more than at any rival.
+_CLEAR_CUT, _MOST_RIVALS = 3, 256
 
 
 class Stretches(NamedTuple):
@@ -45,10 +47,12 @@ def stretches(
     lengths: Ints,
     finals: NDArray[np.bool_],
     half: float,
+    changes: Callable[[Ints], np.ndarray],
 ) -> Stretches:
     """Check all the episodes of one file against it and against one another.
 
-    They are in the order of `start_seconds`. Times count from the first frame.
+    They are in the order of `start_seconds`. Times count from the first frame. `changes` says how
+    much the picture changes at some frames.
     """
     shown, count = timeline.seconds, len(timeline.seconds)
     first = shown.searchsorted(start_seconds - half)
@@ -87,7 +91,9 @@ def stretches(
             faults = dict.fromkeys(everyone, cause)
         elif adjoining.any():
             cause += ", as when an episode has frames that later start times do not count"
-            doubts = dict.fromkeys(np.flatnonzero(first).tolist(), cause)
+            unclaimed = count - int(stop[-1] + finals[-1])
+            proven = _last_proven(timeline.keyframes, first, unclaimed, bool(untrimmed), changes)
+            doubts = {at: cause for at in np.flatnonzero(first).tolist() if at > proven}
 
     short = np.flatnonzero(spare < 0)
     if len(short) and (spare > 0).any() and not timeline.truncated:
@@ -103,6 +109,36 @@ def stretches(
     for at in np.flatnonzero(adrift & ~(start_seconds > shown[-1])).tolist():
         faults[at] = f"no frame is shown at its from_timestamp, {start_seconds[at]:.4f} s"
     return Stretches(first, stop, faults, doubts, bool((stop - first + finals).sum() < count))
+
+
+def _last_proven(
+    keyframes: Ints,
+    first: Ints,
+    unclaimed: int,
+    untrimmed: bool,
+    changes: Callable[[Ints], np.ndarray],
+) -> int:
+    """The position of the last episode that is shown to start where it claims to, or -1.
+
+    A file's spare frames lie at its end, or else in an episode, and then all later ones start later
+    than they claim. So one start that is right vouches for those before it.
+    """
+    gaps = np.diff(keyframes)
+    # An encoder keeps its rhythm of keyframes, except where it was started again.
+    restarts = keyframes[1:][gaps < np.median(gaps)] if len(gaps) else gaps
+    for at in range(len(first) - 1, 0, -1):
+        if first[at] in restarts:
+            return at
+        if not untrimmed:
+            continue
+        rivals = keyframes[(keyframes > first[at]) & (keyframes <= first[at] + unclaimed)]
+        if not len(rivals):
+            return at
+        if at == len(first) - 1 and len(rivals) <= _MOST_RIVALS:
+            own, *others = changes(np.append(first[at], rivals))
+            if own > _CLEAR_CUT * max(1, *others):
+                return at
+    return -1
 
 
 def witnesses_agree(

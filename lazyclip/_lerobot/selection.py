@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,10 +14,18 @@ from lazyclip._lerobot.filters import StepRanges, runs_of
 from lazyclip._lerobot.keys import all_names, beside, keys_for, refuse_clashes
 from lazyclip._lerobot.metadata import LeRobotMetadata, chosen
 from lazyclip._lerobot.table import is_numeric
-from lazyclip._lerobot.transitions import OUTCOMES, Key, drops_last, observed, outcomes
+from lazyclip._lerobot.transitions import (
+    OUTCOMES,
+    REWARD,
+    Key,
+    check_reward,
+    drops_last,
+    observed,
+    outcomes,
+)
 from lazyclip._reference.rows import window_at
 from lazyclip._runtime.arguments import whole_number
-from lazyclip.errors import LazyClipWarning, UsageError
+from lazyclip.errors import UsageError
 
 # Small, and needed to tell steps apart, so `columns=` does not remove them.
 BOOKKEEPING = ("index", "timestamp", "task_index")
@@ -30,6 +37,8 @@ Entries = dict[Key, Entry]
 
 class Selection:
     """`last_step` is None unless the steps are transitions."""
+
+    _zero_rewards = False  # Earlier releases made these up, and their pickles keep them.
 
     def __init__(
         self,
@@ -45,6 +54,7 @@ class Selection:
         tasks: Iterable[str | int] | None = None,
         step_mask: Any = None,
         drop_n_last_frames: int = 0,
+        allow_misplaced_rows: bool = False,
     ) -> None:
         features, root, everything = metadata.features, metadata.root, all_names(metadata)
         chosen("key_map", list(key_map or {}), everything, root)
@@ -64,15 +74,12 @@ class Selection:
         refuse_clashes(self.keys)
         self.last_step = last_step
         read = [name for name in names if name in features]
-        self.steps = Dataset(metadata, selected, cameras, read, shared=shared)
+        self.steps = Dataset(
+            metadata, selected, cameras, read, shared=shared, allow_misplaced=allow_misplaced_rows
+        )
         self._find_ends()
-        if last_step and not {("next", "reward"), ("next", "success")} & set(self.keys.values()):
-            warnings.warn(
-                f"No next.reward or next.success was loaded from {root}, so every reward is 0. If "
-                'another column holds it, pass key_map={column: ("next", "reward")}.',
-                LazyClipWarning,
-                stacklevel=3,
-            )
+        if last_step:
+            check_reward(self.keys, root)
         if not (self.steps.lengths - self._dropped).any():
             raise UsageError(f"The episodes chosen from {root} have one step each: no transitions.")
         limits = self.steps.lengths - np.maximum(self._dropped, unwanted)
@@ -101,6 +108,7 @@ class Selection:
             "stored": self.stored,
             "keys": self.keys,
             "last_step": self.last_step,
+            "_zero_rewards": self._zero_rewards,
             "runs": self.runs.to_bytes(self.steps.lengths),
         }
 
@@ -110,7 +118,7 @@ class Selection:
             steps = Dataset.__new__(Dataset)
             steps.__setstate__(state["steps"])
         runs = StepRanges.from_bytes(state["runs"], steps.lengths)
-        vars(self).update(state, steps=steps, runs=runs)
+        vars(self).update({"_zero_rewards": True} | state, steps=steps, runs=runs)
         self._find_ends()
 
     @classmethod
@@ -137,6 +145,8 @@ class Selection:
         if self.last_step:
             left = self.steps.lengths[episode] - 1 - row
             entries |= outcomes(entries, left == 0, left == self._dropped[episode], self.last_step)
+            if self._zero_rewards:
+                entries.setdefault(REWARD, np.zeros((len(row), 1), np.float32))
         return entries
 
     def labels(self, episode: Ints, row: Ints) -> Entries:

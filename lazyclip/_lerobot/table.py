@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from lazyclip._io import files
 from lazyclip._io.locate import open_source
 from lazyclip._io.progress import for_each_file
 from lazyclip._lerobot.metadata import Files, LeRobotMetadata, parquet_files, positions_of
+from lazyclip._runtime.settings import MAX_FRAMES
 from lazyclip.errors import InvalidVideoError, VideoNotFoundError
 
 _BATCH_ROWS = 1 << 15
+_TAKEN_ON_TRUST = 1 << 21  # Room for more steps is made only once files are seen to hold them.
 _PLACE = ("episode_index", "frame_index")
 
 
@@ -49,6 +52,8 @@ class StepTable:
         self._lock = threading.Lock()
         self._starts = np.cumsum(self._lengths) - self._lengths
         self._count = int(self._lengths.sum())
+        if self._count > _TAKEN_ON_TRUST:
+            self._check_count(named.paths)
         self._found = np.zeros(len(self._episodes), np.int64)
         self.columns: dict[str, np.ndarray] = {}
         self._pieces: dict[str, list[tuple[Ints, Any]]] = {}
@@ -60,13 +65,31 @@ class StepTable:
         # The columns that hold anything but numbers, as Arrow arrays.
         self.objects = {name: self._joined(name) for name in list(self._pieces)}
 
+    def _check_count(self, named: list[str]) -> None:
+        rows = 0
+        for path in self._with_unnamed(named):
+            with suppress(VideoNotFoundError), files.open_parquet(open_source(path)) as parquet:
+                rows += parquet.metadata.num_rows
+            if rows >= self._count:
+                return
+        raise InvalidVideoError(
+            f"{self._metadata.root}: meta/ gives episode {self._episodes[self._lengths.argmax()]} "
+            f"a length of {self._lengths.max():,}, but the data files hold only {rows:,} rows in "
+            "all. Restore the dataset."
+        )
+
+    def _with_unnamed(self, named: list[str]) -> list[str]:
+        """The data files that the metadata names, and then any others beside them."""
+        folder = self._metadata.info["data_path"].partition("{")[0].rpartition("/")[0]
+        found = parquet_files(self._metadata._path(folder).rstrip("/"))
+        return list(dict.fromkeys([*named, *found]))
+
     def _read_all(self, named: list[str], everywhere: list[str]) -> None:
         metadata = self._metadata
         self._owners = {} if metadata._packed else dict(zip(named, self._episodes, strict=True))
         absent = self._read_files(named)
         if metadata._packed and (self._found < self._lengths).any():
-            folder = metadata.info["data_path"].partition("{")[0].rpartition("/")[0]
-            others = [*everywhere, *parquet_files(metadata._path(folder).rstrip("/"))]
+            others = self._with_unnamed(everywhere)
             seen = set(self.paths)
             self._read_files([path for path in others if path not in seen])
         for position in np.flatnonzero(self._found != self._lengths)[:1]:
@@ -102,6 +125,7 @@ class StepTable:
     def _read_file(self, number: int) -> None:
         path, names = self.paths[number], [*_PLACE, *self._names]
         with files.open_parquet(open_source(path)) as parquet:
+            MAX_FRAMES.check(parquet.metadata.num_rows, path)
             present = set(parquet.schema_arrow.names)
             lacking = [name for name in names + self._images if name not in present]
             if lacking:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyclip.errors import UsageError
+from lazyclip.errors import LazyClipWarning, UsageError
 
 Key = tuple[str, ...]
 Flags = NDArray[np.bool_]
@@ -16,6 +17,8 @@ Flags = NDArray[np.bool_]
 LAST_STEPS = ("auto", "terminal", "drop")
 OUTCOMES: tuple[Key, ...] = (("next", "done"), ("next", "terminated"), ("next", "truncated"))
 _DONE, _TERMINATED, _TRUNCATED = OUTCOMES
+REWARD: Key = ("next", "reward")
+_SUCCESS: Key = ("next", "success")
 
 
 def check_options(transitions: bool, last_step: str) -> None:
@@ -23,6 +26,26 @@ def check_options(transitions: bool, last_step: str) -> None:
         raise UsageError(f"last_step must be one of {LAST_STEPS}, got {last_step!r}.")
     if last_step != "auto" and not transitions:
         raise UsageError("last_step applies to transitions. Pass transitions=True.")
+
+
+def check_reward(keys: Mapping[str, Key], root: str) -> None:
+    """Another column may hold the reward for a step's action, or that for the action before."""
+    if REWARD in keys.values():
+        return
+    candidates = [name for name in keys if "reward" in name.lower()]
+    if candidates:
+        raise UsageError(
+            f"{root} has no next.reward, but has {candidates}. If one holds the reward for each "
+            f'step\'s own action, pass key_map={{{candidates[0]!r}: ("next", "reward")}}. If not, '
+            "leave it out with columns=."
+        )
+    if _SUCCESS not in keys.values():
+        warnings.warn(
+            f"No next.reward or next.success was loaded from {root}, so transitions have no "
+            'reward. If another column holds it, pass key_map={column: ("next", "reward")}.',
+            LazyClipWarning,
+            stacklevel=4,
+        )
 
 
 def observed(keys: Mapping[str, Key], cameras: Sequence[str]) -> list[Key]:
@@ -57,10 +80,6 @@ def outcomes(
     if last_step == "terminal":
         terminated, truncated = terminated | last[:, None], truncated & ~last[:, None]
     done = done | terminated | truncated | last_kept[:, None]
-    reward = steps.get(("next", "reward"), steps.get(("next", "success"), np.zeros_like(done)))
-    return {
-        ("next", "reward"): reward.astype(np.float32),
-        _DONE: done,
-        _TERMINATED: terminated,
-        _TRUNCATED: truncated | (done & ~terminated),
-    }
+    found = {_DONE: done, _TERMINATED: terminated, _TRUNCATED: truncated | (done & ~terminated)}
+    reward = steps.get(REWARD, steps.get(_SUCCESS))
+    return found if reward is None else {REWARD: reward.astype(np.float32)} | found

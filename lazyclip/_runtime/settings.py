@@ -52,7 +52,9 @@ def _physical_memory() -> int:
 
 MAX_FRAME_PIXELS = Number("LAZYCLIP_MAX_FRAME_PIXELS", 16384 * 8192, "pixels per frame")
 MAX_FRAMES = Number("LAZYCLIP_MAX_FRAMES", 50_000_000, "frames")
+MAX_EPISODES = Number("LAZYCLIP_MAX_EPISODES", 2_000_000, "episodes or tasks")
 MAX_DECODE_BYTES = Number("LAZYCLIP_MAX_DECODE_BYTES", _physical_memory(), "bytes in one call")
+CACHE_FOLDER_BYTES = Number("LAZYCLIP_CACHE_FOLDER_BYTES", 20_000_000_000, "bytes")
 IMAGE_CACHE_BYTES = Number("LAZYCLIP_IMAGE_CACHE_BYTES", 1 << 30, "bytes")
 
 REMOTE_CONCURRENCY = Number("LAZYCLIP_REMOTE_CONCURRENCY", 64, "requests", lowest=1)

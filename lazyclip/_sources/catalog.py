@@ -15,6 +15,7 @@ from __future__ import annotations
 import threading
 import uuid
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,8 @@ _MISCOUNT = "last-miscount"
 opened = per_process(lambda: Lru[FrameSource](MEMORY_BYTES), inherited=True)
 _fingerprints = per_process(lambda: Lru[bytes](1 << 15), inherited=True)
 _scanned = per_process(lambda: Lru[Address](1 << 15), inherited=True)
+# The stamp that each video of a dataset had when this job opened the dataset.
+_expected = per_process(dict[str, Stamp], inherited=True)
 _scan_locks = per_process(lambda: [threading.Lock() for _ in range(256)])
 
 
@@ -105,9 +108,11 @@ def _video(source: ByteSource, index: Index, address: Address, tag: bytes | None
             f"{source.name} is truncated, as after a crash or an unfinished copy. "
             f"Its first {len(index)} frames are whole, and are used.",
         )
-    if source.remote:
-        source = IndexedSource(source.name, address.fingerprint, tag, strict=not index.verified)
-    return Video(source, index, stream=address.stream)
+    if not source.remote:
+        return Video(source, index, stream=address.stream)
+    source = IndexedSource(source.name, address.fingerprint, tag, strict=not index.verified)
+    origin = None if address.digest == UNKNOWN else (source.name, address.stream, address.digest)
+    return Video(source, index, stream=address.stream, origin=origin)
 
 
 def _build_index(
@@ -195,6 +200,9 @@ def scan_in_full(video: Video) -> None:
         if source.stamp() != stamp or _fingerprint(source, stamp) != held.fingerprint:
             raise remote.changed(video.name) if source.remote else _changed(video.name)
         address = Address(video.name, video.stream, held.fingerprint, _tag(source, stamp))
+        if isinstance(held, UnscannedFile) and _was_written(held.first_stamp, stamp):
+            video.scanned = _as_it_was(source, address, held.first_stamp, video.values)
+            return
         index = index_cache.load(_key(address, stamp))  # Another process may have scanned it.
         if index is None or not index.verified:
             if isinstance(source, RemoteSource):
@@ -280,11 +288,44 @@ def _unscanned(source: ByteSource, address: Address, stamp: Stamp) -> Video | No
     return _video(UnscannedFile(source, stamp, address.fingerprint), index, address, None)
 
 
+def expect(stamps: dict[str, Stamp]) -> None:
+    """Have files that are read without checksums refused, if they no longer have these stamps."""
+    if any(_expected().get(path, stamp) != stamp for path, stamp in stamps.items()):
+        opened().clear()
+    _expected().update(stamps)
+
+
+def _was_written(before: Stamp, now: Stamp) -> bool:
+    """By the time of modification alone. A new link or new permissions change no bytes."""
+    return before.version.partition(":")[0] != now.version.partition(":")[0]
+
+
+def _as_it_was(source: ByteSource, address: Address, stamp: Stamp, values: Any = None) -> Video:
+    """A file that was written to can still be read if its checksums were taken before that."""
+    index = index_cache.load(_key(address, stamp))
+    if index is None or not index.verified:
+        raise VideoChangedError(
+            f"{source.name} was written to after its dataset was opened, so its frames may be "
+            "other ones. If that was intended, open the dataset again."
+        )
+    return replace(_video(source, index, address, None), values=values)
+
+
 def _changed(name: str) -> VideoChangedError:
     return VideoChangedError(
         f"{name} has changed since the reference was built, so its frames may be other ones. "
         "Restore the original file, or rebuild the references."
     )
+
+
+def _without_digest(source: ByteSource, address: Address, stamp: Stamp) -> Video:
+    expected = _expected().get(source.name, stamp) if address.extra else stamp
+    if _was_written(expected, stamp):
+        return _as_it_was(source, address, expected)
+    video = _unscanned(source, address, stamp) if address.extra else None
+    video = video or _identify(source, address.stream, may_scan=True)[1]
+    assert video is not None
+    return replace(video, origin=stamp)
 
 
 def _reopen(address: Address) -> Video:
@@ -302,10 +343,8 @@ def _reopen(address: Address) -> Video:
     if tagged and digest != _tag(source, stamp):
         raise remote.changed(source.name)
     if address.fingerprint in (UNKNOWN, _fingerprint(source, stamp)):
-        by_tables = address.extra and digest == UNKNOWN and not source.remote
-        video = _unscanned(source, address._replace(path=source.name), stamp) if by_tables else None
-        if video:
-            return video
+        if digest == UNKNOWN and not source.remote:
+            return _without_digest(source, address._replace(path=source.name), stamp)
         _, video = _identify(source, address.stream, may_scan=True)
         assert video is not None
         if tagged or digest == UNKNOWN or video.index.digest in (UNKNOWN, digest):

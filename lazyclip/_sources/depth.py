@@ -8,6 +8,7 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -59,4 +60,4 @@ def open_depth(address: Address) -> Video:
     codes = catalog.open_file(address._replace(kind=FILE, extra=frames.to_bytes(4, "little")))
     if not codes.index.codec.pixel_format.startswith("gray12"):
         raise not_codes(codes.name, codes.index.codec.pixel_format)
-    return Video(codes.source, codes.index, Scale(*scale).metres())
+    return replace(codes, values=Scale(*scale).metres())

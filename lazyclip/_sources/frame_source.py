@@ -67,6 +67,8 @@ class Video(FrameSource):
     # If set, callers get values[sample] in place of each sample, such as metres for a code.
     values: NDArray[np.float32] | None = None
     stream: int | None = None  # As its address names it.
+    # The state of the file that it was opened on, if its reference has no digest of the packets.
+    origin: Hashable = None
     # Takes this one's place if its packets belie the sample tables that it was indexed from.
     scanned: Video | None = field(default=None, init=False, repr=False)
     # Stands for this video in caches, without keeping its index alive.

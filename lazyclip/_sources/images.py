@@ -109,7 +109,7 @@ class _RowGroup(ByteSource):
             entry_packets=rows,
             entry_frames=rows,
         )
-        return Video(self, index, values)
+        return Video(self, index, values, origin=self._column.stamp)
 
     def _load(self) -> tuple[NDArray[np.uint8], Ints]:
         """The bytes, and where each image starts and the last one ends."""
@@ -171,7 +171,7 @@ class ImageColumn(FrameSource):
         self.unit, self._column = _UNITS[unit], address.extra[_EXTRA.size :].decode()
         self.file = open_source(catalog.whereabouts(address))
         self._fingerprint = address.fingerprint
-        self._stamp: Hashable = None
+        self.stamp: Hashable = None
         self._refuse_change()
         with no_fork(), files.open_parquet(self.file) as parquet:
             self._footer = parquet.metadata
@@ -181,12 +181,12 @@ class ImageColumn(FrameSource):
 
     def _refuse_change(self) -> None:
         stamp = self.file.stamp()
-        if stamp != self._stamp and fingerprint(self.file, stamp.size) != self._fingerprint:
+        if stamp != self.stamp and fingerprint(self.file, stamp.size) != self._fingerprint:
             raise VideoChangedError(
                 f"{self.file.name} has changed since the reference was built, so its images may "
                 "be other ones. Restore the original file, or load the dataset again."
             )
-        self._stamp = stamp
+        self.stamp = stamp
 
     def read(self, group: int) -> Any:
         """A row group's images, as one Arrow array of bytes."""

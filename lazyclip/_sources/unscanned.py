@@ -17,7 +17,7 @@ class UnscannedFile(ByteSource):
 
     def __init__(self, file: ByteSource, stamp: Stamp, fingerprint: bytes) -> None:
         self.name, self.file, self.fingerprint = file.name, file, fingerprint
-        self._stamp, self._allowance = stamp, stamp.size
+        self.first_stamp, self._allowance = stamp, stamp.size
 
     def stamp(self) -> Stamp:
         return self.file.stamp()
@@ -25,7 +25,7 @@ class UnscannedFile(ByteSource):
     def read_into(self, start: int, buffer: memoryview) -> int:
         count = self.file.read_into(start, buffer)
         self._allowance -= count
-        if self._allowance < 0 or self.file.stamp() != self._stamp:
+        if self._allowance < 0 or self.file.stamp() != self.first_stamp:
             raise NeedsFullScan
         return count
 

@@ -13,6 +13,7 @@ from tensordict import NestedKey, TensorDictBase, is_tensor_collection
 
 from lazyclip._reference.rows import integers
 from lazyclip._runtime.arguments import whole_number
+from lazyclip._runtime.sharing import WorkerSeeds, for_workers
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._torchrl import reads
 from lazyclip._torchrl.base import BufferTransform
@@ -73,6 +74,7 @@ class AugmentClipTransform(BufferTransform):
         # Not nn.Module's `training`: a replay buffer calls eval() on its transforms.
         self._random = bool(train)
         self._generator: torch.Generator | None = None
+        self._worker_seeds = None if seed is None else WorkerSeeds()
         if seed is not None:
             self._generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
 
@@ -86,9 +88,11 @@ class AugmentClipTransform(BufferTransform):
         if state["_generator"] is not None:
             place = torch.frombuffer(bytearray.fromhex(state["_generator"]), dtype=torch.uint8)
             self._generator = torch.Generator().set_state(place)
+            self._worker_seeds = getattr(self, "_worker_seeds", None) or WorkerSeeds()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | self.get_extra_state()
+        seeds = for_workers(getattr(self, "_worker_seeds", None))
+        return super().__getstate__() | self.get_extra_state() | {"_worker_seeds": seeds}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -145,11 +149,9 @@ class AugmentClipTransform(BufferTransform):
     def _draw(self, clips: int) -> np.ndarray:
         if not self._random:
             return np.tile([0.5, 0.5, 0.5, 0.5, 1.0], (clips, 1))
+        if self._generator is not None and self._worker_seeds:
+            self._worker_seeds.reseed(self._generator)
         entropy = [int(torch.randint(2**62, (), generator=self._generator, device="cpu"))]
-        worker = torch.utils.data.get_worker_info()
-        if worker:
-            # Every worker, in every epoch, starts from a copy of the same generator.
-            entropy.append(worker.seed)
         return np.random.default_rng(entropy).random((clips, 5))
 
     def _augment(self, frames: torch.Tensor, draws: np.ndarray, key: NestedKey) -> torch.Tensor:

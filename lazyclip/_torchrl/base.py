@@ -13,12 +13,13 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torchrl.envs.transforms import Transform
 
+from lazyclip._decode.frame_cache import CacheInfo
 from lazyclip._decode.reader import Reader
 from lazyclip._decode.request import Request
 from lazyclip._index.index import Ints
 from lazyclip._reference.rows import References
 from lazyclip._runtime.versions import refuse_newer
-from lazyclip._torchrl import reads, torchrl_refs, torn_rows
+from lazyclip._torchrl import cuda_streams, reads, torchrl_refs, torn_rows
 from lazyclip._torchrl.entries import key_list, next_key, pad_key
 from lazyclip.errors import UsageError
 from lazyclip.ref import holds_references, output_device
@@ -40,6 +41,7 @@ class BufferTransform(Transform):
             raise UsageError(f"There are {len(in_keys)} in_keys but {len(out_keys)} out_keys.")
         super().__init__(in_keys=in_keys, out_keys=out_keys)
         reads.watch()
+        cuda_streams.watch()
 
     def __getstate__(self) -> dict[str, Any]:
         # A stored format, so subclasses add plain values and none of our classes.
@@ -49,6 +51,7 @@ class BufferTransform(Transform):
         refuse_newer("This transform", state.get("_format", 1), self._newest_format)
         super().__setstate__(state)
         reads.watch()
+        cuda_streams.watch()
 
     def _entry(self, data: TensorDictBase, key: NestedKey, optional: bool = False) -> Any:
         value = data.get(key, None)
@@ -76,6 +79,10 @@ class DecodingTransform(BufferTransform):
     _works_row_by_row = _decodes_on_demand = True
     _decodes = True  # If false, samples keep their references.
     _if_no_references = "Check in_keys, and that nothing decoded it before."
+
+    def cache_info(self) -> CacheInfo:
+        """The hit rate and the size of the frame cache, over this process and its workers."""
+        return self._reader.cache_info()
 
     def _outputs(self, out_key: NestedKey, rows: References, offsets: Ints | None) -> Outputs:
         return [(out_key, rows)]

@@ -11,6 +11,8 @@ from tensordict.nn import dispatch
 from torchrl.data import Binary, Bounded, Composite, Unbounded
 
 from lazyclip._decode.reader import Reader
+from lazyclip._io.paths import PathLike, absolute
+from lazyclip._runtime.sharing import for_workers
 from lazyclip._torchrl.base import DecodingTransform
 from lazyclip._torchrl.entries import offsets_per_key, pad_key, put, put_frames, writable
 from lazyclip._torchrl.recorder import hooks
@@ -31,7 +33,10 @@ class DecodeVideoTransform(DecodingTransform):
             One list, or one per key as a dict or a list of lists. Each windowed key gets a mask,
             `<out_key>_is_pad`, which is true where the edge frame was repeated.
         num_threads: By default, this process's share of the cores.
-        cache_bytes: The size of a cache of decoded frames, per process. Off by default.
+        cache_bytes: The size of a cache of decoded frames, which this process shares with the
+            workers that it starts. By default there is none.
+        cache_dir: Keep that cache in this folder, for all ranks and jobs, and for later runs.
+            Without `cache_bytes`, it may take half of the disk's free space.
         backend: "pyav", "torchcodec", or "auto": PyAV on the CPU and torchcodec on CUDA.
     """
 
@@ -46,6 +51,7 @@ class DecodeVideoTransform(DecodingTransform):
         offsets: Any = None,
         num_threads: int | None = None,
         cache_bytes: int = 0,
+        cache_dir: PathLike | None = None,
         backend: str = "auto",
     ) -> None:
         if in_keys is None:
@@ -56,17 +62,18 @@ class DecodeVideoTransform(DecodingTransform):
         self._options: dict[str, Any] = dict(
             size=size, backend=backend, num_threads=num_threads, cache_bytes=cache_bytes
         )
+        self._options["cache_dir"] = None if cache_dir is None else absolute(cache_dir)
         self._reader = Reader(**self._options)
         # Per out key: the shape and dtype of one decoded frame, once one has been seen.
         self._frame_types: dict[NestedKey, tuple[torch.Size, torch.dtype]] = {}
         hooks.install_loading()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_reader": None}
+        return super().__getstate__() | {"_reader": for_workers(self._reader)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._reader = Reader(**self._options)
+        self._reader = state.get("_reader") or Reader(**self._options)
         hooks.install_loading()
 
     def _decode(self, data: TensorDictBase, optional: bool = False) -> dict[NestedKey, Any]:

@@ -1,6 +1,7 @@
 """List each video's codec, size, length and keyframes, and say where sampling will be slow.
 
-For a recorder's folder, also show its size, and who holds how much of it and why.
+For a recorder's folder, also show its size, and who holds how much of it and why. For a
+`cache_dir`, or the folder of indexes and columns, show its size and what it holds.
 """
 
 from __future__ import annotations
@@ -15,8 +16,11 @@ from typing import Any
 import numpy as np
 
 from lazyclip._codec import delta
+from lazyclip._decode import frame_cache
 from lazyclip._index.index import DISPOSABLE, KEY, Index
 from lazyclip._io.paths import absolute
+from lazyclip._runtime import cache_folder
+from lazyclip._runtime.settings import cache_root
 from lazyclip._sources.frame_source import Video
 from lazyclip._sources.track import VIDEO
 from lazyclip.cli import targets
@@ -108,8 +112,41 @@ def _add_holders(found: dict[str, dict[str, Any]], reports: list[Report]) -> Non
             by_real_path.get(listed.path + VIDEO, {})["held_by"] = holders
 
 
+def _cache_facts(source: str) -> dict[str, Any] | None:
+    """None unless it is a cache."""
+    path, held = absolute(source), []
+    if os.name == "posix" and frame_cache.own_folder(path).is_dir():
+        held += [entry._asdict() for entry in frame_cache.held_in(path)]
+    elif os.path.realpath(path) != os.path.realpath(cache_root()):
+        return None
+    others: Counter[str] = Counter()
+    if os.path.realpath(path) == os.path.realpath(cache_root()):
+        for file, info in cache_folder.entries():
+            kind = "columns" if file.parent.name.startswith("datasets") else "indexes"
+            others[kind] += info.st_size // info.st_nlink
+    nbytes = sum(entry["nbytes"] for entry in held) + others.total()
+    return {"path": path, "cache_bytes": nbytes, "decoded": held} | others
+
+
+def _print_cache(facts: dict[str, Any]) -> None:
+    held = facts["decoded"]
+    if held:
+        rows = [("decoded from", "HxW", "frames", "size")]
+        for video, size, frames, nbytes in map(dict.values, held):
+            rows.append((_short_name({"path": video}), size, f"{frames:,}", size_text(nbytes)))
+        print_table(rows)
+        print()
+    parts = [f"{sum(entry['frames'] for entry in held):,} decoded frames"]
+    parts += [f"{size_text(facts[k])} of {k}" for k in ("indexes", "columns") if k in facts]
+    print(
+        f"The cache in {facts['path']} holds {size_text(facts['cache_bytes'])}: {', '.join(parts)}."
+    )
+
+
 def run(arguments: argparse.Namespace) -> int:
-    paths = targets.expand(arguments.sources).videos
+    by_source = {source: _cache_facts(source) for source in arguments.sources}
+    caches = [facts for facts in by_source.values() if facts]
+    paths = targets.expand([source for source, facts in by_source.items() if not facts]).videos
     folders = folders_of(paths)
     videos, errors = targets.open_all(paths)
     found = {}
@@ -126,9 +163,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         _add_holders(found, list(map(Report, folders)))
         listed = [found.get(path) or {"path": path, "error": errors[path]} for path in paths]
-        print(json.dumps(listed, indent=1))
+        print(json.dumps(listed + caches, indent=1))
     else:
-        if found or not errors:
+        for cache in caches:
+            _print_cache(cache)
+        if found or not (errors or caches):
             _print_table(list(found.values()))
         for folder in folders_of(path for path in paths if path not in named):
             print()

@@ -3,47 +3,76 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import sys
 from typing import Any
 from unittest.mock import patch
 
-from lazyclip.errors import UsageError
+from lazyclip.cli import targets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.prefix_chars = "\0"  # Every option is LeRobot's, even --help.
+    parser.prefix_chars = "\0"  # `run` picks out our options, and leaves the rest to LeRobot.
     parser.add_argument("words", nargs="*", metavar="ARGS")
 
 
-def _refuse_remote(config: Any) -> None:
-    raise UsageError(
-        "A remote job would run LeRobot's own reader. Leave out --job.target, or use lerobot-train."
+def _camera_size(text: str) -> tuple[str, tuple[int, int]]:
+    camera, _, size = text.rpartition("=")
+    return camera, targets.parse_size(size)
+
+
+def _count_of_bytes(text: str) -> int:
+    if not 0 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"expected bytes, such as 8e9; got {text!r}")
+    return int(float(text))
+
+
+def _own_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lazyclip lerobot-train", add_help=False, allow_abbrev=False)
+    parser.add_argument(
+        "--size",
+        type=_camera_size,
+        action="append",
+        default=[],
+        metavar="[CAMERA=]HxW",
+        help="resize frames as they are decoded, and save that resize in the policy",
     )
+    parser.add_argument(
+        "--keep-aspect",
+        "--keep_aspect",
+        action=argparse.BooleanOptionalAction,
+        help="fit frames inside --size and pad them; the default for policies that pad, like pi0",
+    )
+    parser.add_argument(
+        "--cache-bytes",
+        "--cache_bytes",
+        type=_count_of_bytes,
+        default=0,
+        metavar="N",
+        help="keep up to N bytes of decoded frames, for all workers",
+    )
+    parser.add_argument(
+        "--cache-dir",
+        "--cache_dir",
+        metavar="FOLDER",
+        help="keep them on disk, for all ranks and for later runs",
+    )
+    parser.add_argument(
+        "--allow-misplaced-rows",
+        action="store_true",
+        help="go on where a video has spare frames and nothing says which they are",
+    )
+    return parser
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from lazyclip._lerobot.drop_in import lerobot_private
-    from lazyclip._lerobot.drop_in.dataset import LeRobotDataset
+    parser = _own_parser()
+    ours, theirs = parser.parse_known_args(arguments.words)
+    if {"-h", "--help"} & set(theirs):
+        parser.print_help()
+    from lazyclip._lerobot.drop_in.trainer import TrainingRun
 
-    make_datasets = lerobot_private.find("scripts.lerobot_train", "make_train_eval_datasets")
-    lerobot_private.find("scripts.lerobot_train", "submit_to_hf")
-    lerobot_private.find("datasets.factory", "LeRobotDataset")
-    trainer = importlib.import_module("lerobot.scripts.lerobot_train")
-
-    def make_ours(config: Any) -> Any:
-        if config.dataset.streaming:
-            raise UsageError("--dataset.streaming bypasses lazyclip's reader. Leave it out.")
-        with patch("lerobot.datasets.factory.LeRobotDataset", LeRobotDataset):
-            datasets = make_datasets(config)
-        if not all(dataset is None or isinstance(dataset, LeRobotDataset) for dataset in datasets):
-            raise lerobot_private.changed("its trainer made a dataset of another class")
-        print(f"lazyclip reads {datasets[0].root}", file=sys.stderr)
-        return datasets
-
-    with (
-        patch.multiple(trainer, make_train_eval_datasets=make_ours, submit_to_hf=_refuse_remote),
-        patch.object(sys, "argv", [sys.argv[0], *arguments.words]),
-    ):
-        lerobot_private.find("scripts.lerobot_train", "main")()
+    options: dict[str, Any] = vars(ours)
+    training = TrainingRun(dict(options.pop("size")), options.pop("keep_aspect"), options)
+    with patch.object(sys, "argv", [sys.argv[0], *theirs]):
+        training.run()
     return 0

@@ -47,8 +47,7 @@ def _episodes(root: str, rows: int) -> Iterator[tuple[str, Request]]:
     metadata = LeRobotMetadata(root)
     cameras = metadata.cameras
     shown = _spread(layout.select(metadata, None).tolist(), max(1, rows // max(1, len(cameras))))
-    names = list(metadata.features.keys() & {"timestamp"})
-    steps = Dataset(metadata, np.array(shown), cameras, names, shared=False)
+    steps = Dataset(metadata, np.array(shown), cameras, [], shared=False, allow_misplaced=True)
     for place, episode in enumerate(steps.episodes):
         for camera in cameras:
             request = steps.request(camera, np.array(place), np.arange(steps.lengths[place]))

@@ -10,18 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lazyclip._decode.reader import Reader, checked_size
+from lazyclip._codec import geometry
+from lazyclip._decode.frame_cache import CacheInfo
+from lazyclip._decode.padding import Size, corner_of, fit_inside
+from lazyclip._decode.reader import Reader
 from lazyclip._index.index import Ints
-from lazyclip._lerobot import layout
+from lazyclip._lerobot import items, layout
 from lazyclip._lerobot.dataset import Dataset, task_texts
 from lazyclip._lerobot.drop_in import lerobot_private, rows
-from lazyclip._lerobot.drop_in.collation import Item
-from lazyclip._lerobot.filters import StepRanges
 from lazyclip._lerobot.metadata import LeRobotMetadata, chosen
 from lazyclip._lerobot.table import is_numeric
-from lazyclip._reference.rows import integers, window_at
-from lazyclip._runtime import memory
-from lazyclip._runtime.threads import run_all
 from lazyclip.errors import InvalidVideoError, UsageError, VideoNotFoundError
 
 _OWN_TABLE = (
@@ -32,37 +30,61 @@ _OWN_TABLE = (
 
 class _Opened(NamedTuple):
     steps: Dataset
-    runs: StepRanges
     table_order: Ints | None
 
 
 class DatasetReader(lerobot_private.DatasetReader):
-    """Numbers, text and video come from lazyclip.
+    """Numbers, text, video and resized colour images come from lazyclip.
 
-    Images and nested language columns still come from LeRobot's table, whose Pillow and Arrow
+    Other images and nested language columns still come from LeRobot's table, whose Pillow and Arrow
     conversions define their values. Only those, or asking for `hf_dataset`, load that table.
     """
 
     _opened: _Opened | None
     _decoders: dict[Reader, list[str]]
     _absolute_to_relative_idx: Mapping[int, int] | None
+    # Earlier releases' pickles lack these.
+    sizes: Mapping[str, Size] = {}
+    _keep_aspect: bool | str = False
+    _allow_misplaced = False
 
     @classmethod
-    def adopt(cls, reader: Any, size: Any) -> None:
-        """Turn one of LeRobot's readers, which has loaded nothing yet, into one of these."""
+    def adopt(
+        cls,
+        reader: Any,
+        size: Any = None,
+        keep_aspect: bool | str = False,
+        decoder: Reader | None = None,
+        allow_misplaced: bool = False,
+    ) -> None:
+        """Turn one of LeRobot's readers, which has loaded nothing yet, into one of these.
+
+        `size` may be a function of the cameras' names.
+        """
         lacking = [name for name in lerobot_private.READER_STATE if name not in vars(reader)]
         if lacking:
             raise lerobot_private.changed(f"its DatasetReader has no {lacking[0]}")
         meta, root = reader._meta, str(reader.root)
         chosen("delta_timestamps", list(reader.delta_indices or ()), list(meta.features), root)
-        sizes = size if isinstance(size, Mapping) else dict.fromkeys(meta.camera_keys, size)
-        sizes = {camera: checked_size(own) for camera, own in sizes.items() if own is not None}
-        chosen("size", list(sizes), meta.video_keys, f"the videos of {root}")
-        cameras: dict[Any, list[str]] = {}
-        for camera in meta.video_keys:
-            cameras.setdefault(sizes.get(camera), []).append(camera)
+        size = size(meta.camera_keys) if callable(size) else size
+        sizes = items.sizes_of(size, keep_aspect, meta.camera_keys, root)
+        decoded = [*meta.video_keys]
+        decoded += [c for c in meta.image_keys if c in sizes and c not in meta.depth_keys]
         reader.__class__, reader._opened = cls, None
-        reader._decoders = {Reader(size=size): names for size, names in cameras.items()}
+        reader.sizes, reader._keep_aspect = sizes, keep_aspect
+        reader._allow_misplaced = allow_misplaced
+        reader._decoders = items.readers_for(decoder or Reader(), decoded, sizes)
+
+    @property
+    def steps(self) -> Dataset:
+        return self._open().steps
+
+    def cache_info(self) -> CacheInfo:
+        return next((decoder.cache_info() for decoder in self._decoders), CacheInfo())
+
+    def share_cache(self, other: DatasetReader) -> None:
+        for ours, theirs in zip(self._decoders, other._decoders, strict=True):
+            ours.cache = theirs.cache
 
     def _open(self) -> _Opened:
         if self._opened is None:
@@ -73,12 +95,20 @@ class DatasetReader(lerobot_private.DatasetReader):
                     "for positions. Renumber them, or use LeRobotReplayBuffer."
                 )
             asked = None if self.episodes is None else np.unique(self.episodes)
-            features, videos = metadata.features, self._meta.video_keys
+            features = metadata.features
+            cameras = [camera for names in self._decoders.values() for camera in names]
             names = [n for n, f in features.items() if is_numeric(f) or f["dtype"] == "string"]
-            selected = layout.select(metadata, asked)
-            steps = Dataset(metadata, selected, videos, names, shared=True, depth_codes=True)
+            steps = Dataset(
+                metadata,
+                layout.select(metadata, asked),
+                [camera for camera in features if camera in cameras],
+                names,
+                shared=True,
+                depth_codes=True,
+                allow_misplaced=self._allow_misplaced,
+            )
             steps.check_tasks()
-            in_table = features.keys() - {*names, *videos}
+            in_table = features.keys() - {*names, *cameras}
             self._attach(steps, rows.table_order(self.hf_dataset, steps) if in_table else None)
         assert self._opened is not None
         return self._opened
@@ -88,11 +118,10 @@ class DatasetReader(lerobot_private.DatasetReader):
         starts = rows.repair_bounds(self._meta, steps, filtered)
         if filtered:  # LeRobot's own methods use this too, as GR00T's statistics do.
             self._absolute_to_relative_idx = rows.AbsoluteToRelative(starts, lengths)
-        runs = StepRanges.of(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
-        self._opened = _Opened(steps, runs, table_order)
+        self._opened = _Opened(steps, table_order)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = self._opened and (self._opened.steps, self._opened.table_order)
+        kept = self._opened and tuple(self._opened)
         return self.__dict__ | {"_opened": kept, "_absolute_to_relative_idx": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -125,7 +154,7 @@ class DatasetReader(lerobot_private.DatasetReader):
 
     @property
     def num_frames(self) -> int:
-        return self._opened.runs.total if self._opened else super().num_frames
+        return int(self._opened.steps.stops[-1]) if self._opened else super().num_frames
 
     @property
     def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
@@ -133,7 +162,7 @@ class DatasetReader(lerobot_private.DatasetReader):
         return self._absolute_to_relative_idx
 
     def get_items(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        steps, runs, *_ = self._open()
+        steps = self.steps
         table = self.__dict__["hf_dataset"]
         if table is not None:
             transform = table.format["format_kwargs"].get("transform")
@@ -141,78 +170,64 @@ class DatasetReader(lerobot_private.DatasetReader):
                 raise UsageError(_OWN_TABLE)
         if not len(indices):
             return []
-        positions = integers(indices, "indices")
-        outside = positions[(positions < -runs.total) | (positions >= runs.total)]
-        if outside.size:
-            raise IndexError(f"The dataset has {runs.total} rows, so {outside[0]} is out of range.")
-        episode, row = runs.locate(positions % runs.total)
+        meta, here = self._meta, items.locate(steps, indices)
+        windows, masks = items.windows(steps, self.delta_indices or {}, *here)
+        places = dict.fromkeys(meta.features, here) | windows
+        frames = items.frames(steps, self._decoders, places, self._keep_aspect)
+        frames = {camera: self._in_lerobots_units(camera, own) for camera, own in frames.items()}
+        batch = {
+            name: frames[name] if name in frames else self._column(name, *places[name])
+            for name in meta.features
+            if name not in meta.video_keys
+        }
+        batch |= masks | {camera: frames[camera] for camera in meta.video_keys}
+        batch["task"] = task_texts(steps.metadata, steps.column("task_index", *here))
 
-        meta = self._meta
-        wanted = dict.fromkeys(meta.features, (episode, row))
-        pads = {}
-        for name, offsets in (self.delta_indices or {}).items():
-            taken, is_pad = window_at(row, offsets, np.zeros_like(row), steps.lengths[episode])
-            wanted[name] = episode[:, None], taken
-            pads[f"{name}_is_pad"] = torch.from_numpy(is_pad)
-        videos = {name: wanted.pop(name) for name in meta.video_keys}
-        batch = {name: self._column(name, *where) for name, where in wanted.items()}
-        batch |= pads | self._frames(videos)
-        batch["task"] = task_texts(steps.metadata, steps.column("task_index", episode, row))
-
-        each = zip(*batch.values(), strict=True)
-        items: list[dict[str, Any]] = [Item(zip(batch, item, strict=True)) for item in each]
-        cameras, depths = meta.camera_keys, meta.depth_keys
-        for item in items:
+        found, cameras, depths = items.split(batch), meta.camera_keys, meta.depth_keys
+        for item in found:
             lerobot_private.apply_rgb_transforms(item, self._image_transforms, cameras, depths)
             lerobot_private.convert_image_depth_units(
                 item, self._image_depth_units, self._depth_output_unit
             )
-        return items
+        return found
 
     def _column(self, name: str, episode: Ints, row: Ints) -> Any:
         """A value for each item."""
-        steps, _, order = self._open()
+        steps, order = self._open()
         feature = self._meta.features[name]
-        if feature["dtype"] == "string":
-            return steps.column(name, episode, row).tolist()
-        if is_numeric(feature):
-            # LeRobot casts to the declared type, and makes tensors from Python's numbers.
-            values = steps.column(name, episode, row).astype(feature["dtype"], copy=False)
-            dtypes = {"b": torch.bool, "f": torch.get_default_dtype()}
-            return torch.from_numpy(values).to(dtypes.get(values.dtype.kind, torch.int64))
-        places = (np.cumsum(steps.lengths) - steps.lengths)[episode] + row
+        if is_numeric(feature) or feature["dtype"] == "string":
+            return items.column(steps, name, episode, row)
+        places = (steps.stops - steps.lengths)[episode] + row
         places = places if order is None else order[places]
         distinct, which = np.unique(places, return_inverse=True)
         cells = self._column_view(name)[distinct.tolist()][name]
+        if name in self.sizes:
+            cells = [self._resized_depth(cell, self.sizes[name]) for cell in cells]
         if row.ndim == 1:
             return [cells[place] for place in which]
         return [torch.stack([cells[place] for place in window]) for window in which]
 
-    def _frames(self, wanted: dict[str, tuple[Ints, Ints]]) -> dict[str, Any]:
-        steps, found = self._open().steps, {}
-        for decoder, cameras in self._decoders.items():
-            decoded = decoder.read([steps.request(camera, *wanted[camera]) for camera in cameras])
-            for camera, frames in zip(cameras, decoded, strict=True):
-                frames = self._in_lerobots_units(camera, frames)
-                # LeRobot leaves the time axis out of a window of one frame.
-                shape = (len(wanted[camera][1]), -1, *frames.shape[1:])
-                found[camera] = frames.view(shape).squeeze(1)
-        return {camera: found[camera] for camera in wanted}
+    def _resized_depth(self, image: torch.Tensor, size: Size) -> torch.Tensor:
+        inner = fit_inside(image.shape[1], image.shape[2], size) if self._keep_aspect else size
+        top, left = corner_of(inner, size, self._keep_aspect)
+        margins = (left, size[1] - inner[1] - left, top, size[0] - inner[0] - top)
+        resized = torch.from_numpy(geometry.resize(image.numpy(), inner))
+        return torch.nn.functional.pad(resized, margins)
 
     def _in_lerobots_units(self, camera: str, frames: torch.Tensor) -> torch.Tensor:
-        is_depth = camera in self._depth_encoder_configs
-        if (frames.shape[1], frames.dtype) != ((1, torch.uint16) if is_depth else (3, torch.uint8)):
+        is_depth, channels = camera in self._depth_encoder_configs, frames.shape[-3]
+        if (channels, frames.dtype) != ((1, torch.uint16) if is_depth else (3, torch.uint8)):
             raise InvalidVideoError(
                 f"{self.root}: info.json says that {camera} is {'not ' * (not is_depth)}depth, but "
-                f"its frames have {frames.shape[1]} channel(s) of {frames.dtype}. Correct its "
+                f"its frames have {channels} channel(s) of {frames.dtype}. Correct its "
                 "is_depth_map, or restore the videos."
             )
         if is_depth:
-            config = self._depth_encoder_configs[camera]
-            return lerobot_private.dequantize_depth_frames(frames, config, self._depth_output_unit)
-        if self._return_uint8:
-            return frames
-        scaled = memory.empty(frames.shape, np.dtype(np.float32))
-        pairs = list(zip(frames.numpy(), scaled, strict=True))
-        run_all(lambda pair: np.divide(pair[0], np.float32(255), out=pair[1]), pairs)
-        return torch.from_numpy(scaled)
+            config, flat = self._depth_encoder_configs[camera], frames.flatten(0, -4)
+            depth = lerobot_private.dequantize_depth_frames(flat, config, self._depth_output_unit)
+            return depth.view(frames.shape)
+        if camera in self._meta.video_keys:
+            return frames if self._return_uint8 else items.from_0_to_1(frames)
+        # LeRobot's images are floats, and keep their time axis, whatever is asked of videos.
+        is_lone = len((self.delta_indices or {}).get(camera, ())) == 1
+        return items.from_0_to_1(frames[:, None] if is_lone else frames)

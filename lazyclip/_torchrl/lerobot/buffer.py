@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,20 @@ from tensordict import NestedKey, TensorDict
 from torchrl.data import ImmutableDatasetWriter, TensorDictReplayBuffer
 from torchrl.envs.transforms import Compose
 
-from lazyclip._io.paths import PathLike
+from lazyclip._decode.frame_cache import CacheInfo, FrameCache
+from lazyclip._decode.reader import Reader
+from lazyclip._io.paths import PathLike, absolute
 from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._lerobot.mixture import Mixture
 from lazyclip._lerobot.selection import Selection
 from lazyclip._lerobot.selection_stats import statistics_of
 from lazyclip._lerobot.transitions import check_options
 from lazyclip._runtime.arguments import whole_number
+from lazyclip._runtime.sharing import WorkerSeeds
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._torchrl.lerobot import options, pickling, torchrl_private
 from lazyclip._torchrl.lerobot.samples import AddNeighbours, Deliver, as_tensordict
+from lazyclip._torchrl.torchrl_private import transforms_of
 from lazyclip.errors import UsageError
 
 # Of a pickled buffer. Format 1 holds every row, 2 our objects, and 3 their arguments.
@@ -37,6 +42,7 @@ def load_lerobot(
     key_map: Mapping[str, NestedKey] | None = None,
     transitions: bool = False,
     last_step: str = "auto",
+    allow_misplaced_rows: bool = False,
 ) -> TensorDict:
     """Read a LeRobot dataset (v2.0, v2.1 or v3.0) as steps, with a `VideoClipRef` per camera.
 
@@ -49,15 +55,18 @@ def load_lerobot(
             `timestamp` always come. "task" adds the task's text to each step.
         key_map: From LeRobot's names to keys, in place of TorchRL's usual ones.
         transitions: Add next observations, and `reward`, `done`, `terminated` and `truncated`
-            under "next". The reward is `next.reward`, else `next.success`, else 0.
+            under "next". The reward is `next.reward`, else `next.success`, else absent.
         last_step: What becomes of an episode's last step, which may have no next observation.
             "auto" keeps it if it has one or is marked as terminal, and drops it otherwise.
             "terminal" keeps it and marks it so. "drop" drops it.
+        allow_misplaced_rows: Go on, with a warning, where a video has spare frames and nothing
+            says which they are. Rows may then get the frames of other steps.
     """
     check_options(transitions, last_step)
     choices: dict[str, Any] = dict(episodes=episodes, split=split, cameras=cameras, columns=columns)
+    choices |= dict(key_map=key_map, allow_misplaced_rows=allow_misplaced_rows)
     ending = last_step if transitions else None
-    selection = Selection(LeRobotMetadata(root), ending, shared=False, key_map=key_map, **choices)
+    selection = Selection(LeRobotMetadata(root), ending, shared=False, **choices)
     episode, row = selection.runs.locate(np.arange(selection.runs.total))
     entries = selection.rows(episode, row) | selection.neighbours(episode, row, windows={})
     return as_tensordict(entries, row.shape)
@@ -69,14 +78,15 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
     It holds nothing for each step: columns are mapped from the cache folder, and references are
     made for the rows that are sampled.
 
-    `episodes`, `split`, `cameras`, `columns`, `key_map`, `transitions` and `last_step` are as in
-    `load_lerobot`. `device`, `dtype`, `num_threads`, `cache_bytes` and `backend` are as in
-    `DecodeVideoTransform`. Other keywords, such as `prefetch`, go to `TensorDictReplayBuffer`.
+    `episodes`, `split`, `cameras`, `columns`, `key_map`, `transitions`, `last_step` and
+    `allow_misplaced_rows` are as in `load_lerobot`. `device`, `dtype`, `num_threads`,
+    `cache_bytes`, `cache_dir` and `backend` are as in `DecodeVideoTransform`. Other keywords, such
+    as `prefetch` and `sampler`, go to `TensorDictReplayBuffer`.
 
     Args:
         root: The dataset's folder, URL or Hub id; or a list of them. An item of the list may be a
             dict with "root", and that dataset's own `episodes`, `split`, `cameras`, `columns`,
-            `key_map`, `tasks`, `step_mask` or `drop_n_last_frames`.
+            `key_map`, `tasks`, `step_mask`, `drop_n_last_frames` or `allow_misplaced_rows`.
         batch_size: Steps per sample.
         weights: Each dataset's share of the samples. By default, every step is equally likely.
         slice_len: Sample runs of this many consecutive steps, end to end in a flat batch.
@@ -93,7 +103,8 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         transform: Applied to samples after decoding.
         pin_memory: Pin each sample's tensors, if there is a CUDA device.
         batch_device: Move the whole of each sample there. It is also the default of `device`.
-        seed: Gives the same samples in every run, with or without `prefetch`.
+        seed: Gives the same samples in every run, with or without `prefetch`. Each `DataLoader`
+            worker gets others, and new ones each time it is started.
 
     Attributes:
         metadata: The dataset's `LeRobotMetadata`; or a list of them, if `root` is a list.
@@ -118,6 +129,7 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         key_map: Mapping[str, NestedKey] | None = None,
         transitions: bool = False,
         last_step: str = "auto",
+        allow_misplaced_rows: bool = False,
         decode_video: bool = True,
         device: Any = None,
         dtype: torch.dtype | None = None,
@@ -125,6 +137,7 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         keep_aspect: bool = False,
         num_threads: int | None = None,
         cache_bytes: int = 0,
+        cache_dir: PathLike | None = None,
         backend: str = "auto",
         transform: Any = None,
         pin_memory: bool = False,
@@ -140,7 +153,7 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
             kwargs["generator"] = torch.Generator().manual_seed(whole_number("seed", seed, 0))
         choices: dict[str, Any] = dict(episodes=episodes, split=split, tasks=tasks, key_map=key_map)
         choices |= dict(step_mask=step_mask, drop_n_last_frames=drop_n_last_frames)
-        choices |= dict(cameras=cameras, columns=columns)
+        choices |= dict(cameras=cameras, columns=columns, allow_misplaced_rows=allow_misplaced_rows)
         ending = last_step if transitions else None
         selections = [
             Selection(metadata, ending, shared=True, **own)
@@ -149,12 +162,14 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         for selection in selections:
             selection.steps.check_tasks()
         mixture = Mixture(selections, several=not isinstance(root, PathLike))
+        options.check_mixture(mixture, transitions, kwargs.get("sampler"))
         windows = options.windows_of(mixture, delta_timestamps or {}, tolerance_s)
         chain: list[Any] = [AddNeighbours(mixture, windows)]
         if decode_video:
             decoding: dict[str, Any] = dict(dtype=dtype, backend=backend, num_threads=num_threads)
             decoding |= dict(device=batch_device if device is None else device)
-            chain += options.decoders(mixture, size, keep_aspect, cache_bytes, decoding)
+            decoding |= dict(cache_bytes=cache_bytes, cache_dir=cache_dir and absolute(cache_dir))
+            chain += options.decoders(mixture, size, keep_aspect, decoding)
         if slice_len is not None or weights is not None:
             kwargs["sampler"] = options.sampler_of(mixture, slice_len, weights, windows)
         kwargs["collate_fn"] = kwargs.get("collate_fn") or torchrl_private.as_it_is
@@ -177,6 +192,25 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         self.metadata: Any = each if self._mixture.several else each[0]
         if self._seeded:
             torchrl_private.prefetch_in_order(self)
+        # Each size of frame has a transform of its own, but all of them have one cache.
+        caches: dict[Any, FrameCache] = {}
+        for reader in self._readers():
+            if reader.cache:
+                reader.cache = caches.setdefault(reader.cache.settings, reader.cache)
+        self._worker_seeds: WorkerSeeds = vars(self).get("_worker_seeds") or WorkerSeeds()
+
+    def _readers(self) -> list[Reader]:
+        return [each._reader for each in transforms_of(self) if hasattr(each, "requests")]
+
+    def cache_info(self) -> CacheInfo:
+        """The hit rate and the size of the frame cache, over this process and its workers."""
+        return next((reader.cache_info() for reader in self._readers()), CacheInfo())
+
+    def sample(self, *args: Any, **kwargs: Any) -> Any:
+        generator = torchrl_private.generator_of(self)
+        if generator is not None and "_worker_seeds" in vars(self):
+            self._worker_seeds.reseed(generator)
+        return super().sample(*args, **kwargs)
 
     def compute_stats(self) -> TensorDict | list[TensorDict]:
         """Statistics of the buffer's episodes, under a batch's keys and in its units.
@@ -193,7 +227,11 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return pickling.pack(state) | {"_format": _FORMAT} if "_mixture" in state else state
+        if "_mixture" not in state:
+            return state
+        if get_spawning_popen():  # A worker gets the objects, and so shares the frame cache.
+            return state | {"_format": 2, "metadata": None}
+        return pickling.pack(state) | {"_format": _FORMAT, "_worker_seeds": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         refuse_newer("This buffer", state["_format"], _FORMAT)

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import unravel_key
 
 from lazyclip._decode.reader import checked_size
-from lazyclip._index.index import Ints
 from lazyclip._io.paths import PathLike
+from lazyclip._lerobot.items import offsets_in_steps
 from lazyclip._lerobot.keys import all_names
 from lazyclip._lerobot.metadata import LeRobotMetadata, chosen
 from lazyclip._lerobot.mixture import Mixture, Windows
@@ -101,7 +100,7 @@ def windows_of(
         }
         fps = selection.steps.metadata.fps
         windows.append(
-            {k: _in_steps(n, delta_timestamps[n], fps, tolerance) for k, n in own.items()}
+            {k: offsets_in_steps(n, delta_timestamps[n], fps, tolerance) for k, n in own.items()}
         )
     for key in named:
         if len({len(own[key]) for own in windows if key in own}) > 1:
@@ -109,24 +108,8 @@ def windows_of(
     return windows
 
 
-def _in_steps(name: str, seconds: Any, fps: float, tolerance: float) -> Ints:
-    times = torch.as_tensor(seconds, dtype=torch.float64, device="cpu")
-    if times.ndim != 1 or not len(times):
-        raise UsageError(f"delta_timestamps[{name!r}] must be a list of seconds, got {seconds}.")
-    offsets = (times * fps).round()
-    between = times[~((offsets / fps - times).abs() <= tolerance)]
-    if len(between):
-        raise UsageError(
-            f"delta_timestamps[{name!r}] has {between[0].item()} s, which is not a whole number "
-            f"of steps at {fps:g} fps. Write offsets as steps / {fps:g}, or raise tolerance_s."
-        )
-    return offsets.long().numpy()
-
-
-def decoders(
-    mixture: Mixture, size: Any, keep_aspect: bool, cache_bytes: int, options: dict[str, Any]
-) -> list[Any]:
-    """A transform for each size that is wanted. They share `cache_bytes` equally."""
+def decoders(mixture: Mixture, size: Any, keep_aspect: bool, options: dict[str, Any]) -> list[Any]:
+    """A transform for each size that is wanted."""
     if keep_aspect and not size:
         raise UsageError("keep_aspect says how to resize. Pass size= too.")
     sizes = dict.fromkeys(mixture.cameras, size)
@@ -143,13 +126,26 @@ def decoders(
         group[key] = example
         if key in mixture.following:
             group[("next", *key)] = example
-    options = options | {"cache_bytes": (cache_bytes or 0) // max(1, len(groups))}
     return [
         DecodeOntoZeros(examples, wanted, keep_aspect, **options)
         if gaps
         else DecodeVideoTransform(in_keys=list(examples), size=wanted, **options)
         for (wanted, gaps), examples in groups.items()
     ]
+
+
+def check_mixture(mixture: Mixture, transitions: bool, sampler: Any) -> None:
+    if getattr(sampler, "fragmented", False) and len(mixture.selections) > 1:
+        raise UsageError(
+            "With fragmented=True, a slice could join episodes of different datasets that have "
+            "one number. Leave it out, or pass slice_len=."
+        )
+    if transitions and ("next", "reward") in mixture.missing:
+        raise UsageError(
+            "Only some of the datasets have rewards, and zeros for the rest would be invented. "
+            'Name the column of each with key_map={column: ("next", "reward")}, or leave rewards '
+            "out with columns=."
+        )
 
 
 def sampler_of(mixture: Mixture, slice_len: int | None, weights: Any, windows: Windows) -> Any:

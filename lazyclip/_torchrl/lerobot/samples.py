@@ -16,6 +16,7 @@ from lazyclip._lerobot.mixture import DATASET, Mixture, Windows
 from lazyclip._lerobot.selection import Entries
 from lazyclip._lerobot.transitions import Key
 from lazyclip._reference.rows import References
+from lazyclip._runtime.sharing import for_workers
 from lazyclip._torchrl.base import BufferTransform
 from lazyclip._torchrl.entries import put, put_frames, writable
 from lazyclip.ref import from_fields
@@ -85,9 +86,12 @@ class DecodeOntoZeros(BufferTransform):
         self.device, self.dtype = device, dtype
         self._reader = Reader(size=size, **options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_reader": for_workers(self._reader)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._reader = Reader(size=self._size, **self._options)
+        self._reader = state.get("_reader") or Reader(size=self._size, **self._options)
 
     def arguments(self) -> dict[str, Any]:
         resizing = {"size": self._size, "keep_aspect": self._keep_aspect}

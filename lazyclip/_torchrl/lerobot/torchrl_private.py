@@ -41,6 +41,17 @@ class DatasetStorage(Storage):
         super().__init__(len(mixture))
         self.mixture = mixture
         self._whole = whole
+        _end_slices_with_runs()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _end_slices_with_runs()
+
+    @functools.cached_property
+    def last_of_runs(self) -> torch.Tensor:
+        """The positions after which an episode or a dataset ends, or steps are left out."""
+        lengths = np.concatenate([selection.runs.lengths for selection in self.mixture.selections])
+        return torch.from_numpy(lengths.cumsum() - 1)
 
     def __len__(self) -> int:
         return self.max_size
@@ -73,7 +84,9 @@ class DatasetStorage(Storage):
         return self._rows(positions.astype(np.int64) % len(self))
 
     def _rows(self, positions: Any) -> TensorDict:
-        return as_tensordict(self.mixture.rows(np.reshape(positions, -1)), np.shape(positions))
+        flat = np.reshape(positions, -1)
+        # TorchRL's samples have positions under "index", so all other reads do too.
+        return as_tensordict(self.mixture.rows(flat) | {("index",): flat}, np.shape(positions))
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         raise UsageError(_READ_ONLY)
@@ -134,6 +147,28 @@ class DatasetStorage(Storage):
         )
 
 
+@functools.cache
+def _end_slices_with_runs() -> None:
+    """Have every `SliceSampler` end its trajectories wherever a dataset's steps do not follow on.
+
+    By itself it sees only ids or flags. Two datasets can each have an episode 0, and a filter
+    leaves no mark on the rows that remain.
+    """
+    find = SliceSampler._find_start_stop_traj
+
+    @functools.wraps(find)
+    def within_runs(sampler: Any, **given: Any) -> Any:
+        storage = given.get("storage")
+        if isinstance(storage, DatasetStorage):
+            ids, flags = given.pop("trajectory", None), given.get("end")
+            ends = flags.bool() if ids is None else ids != ids.roll(-1, 0)  # type: ignore[union-attr]
+            ends = ends.reshape(len(storage), -1).any(1)
+            given["end"] = ends.index_fill(0, storage.last_of_runs, True)
+        return find(sampler, **given)
+
+    SliceSampler._find_start_stop_traj = within_runs
+
+
 def _draw(weights: list[float], stops: torch.Tensor, count: int, generator: Any) -> torch.Tensor:
     """Choose a dataset by weight, and then one of its items, which end at `stops`."""
     chances = torch.tensor(weights, dtype=torch.float64)
@@ -184,6 +219,10 @@ class RunSampler(SliceSampler):
         if self.weights is not None:
             kwargs["traj_idx"] = _draw(self.weights, self._runs[1], args[4], self._rng)
         return super()._sample_slices(*args, **kwargs)
+
+
+def generator_of(buffer: Any) -> torch.Generator | None:
+    return buffer._rng
 
 
 def prefetch_in_order(buffer: Any) -> None:

@@ -111,7 +111,7 @@ class Blocks(NamedTuple):
     lengths: Ints
 
     def part(self, first: int, stop: int) -> Blocks:
-        """EpochSamples `first` to `stop - 1` of the blocks laid end to end. Either end may cut one."""
+        """Samples `first` to `stop - 1` of the blocks laid end to end. Either end may cut one."""
         stops = self.lengths.cumsum()
         starts = stops - self.lengths
         lengths = stops.clip(first, stop) - starts.clip(first, stop)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyclip._decode.frame_cache import FrameCache
 from lazyclip._index.index import Ints
 from lazyclip._io.progress import progress
 from lazyclip._reference.rows import group_rows
@@ -104,9 +105,9 @@ def _refuse_change(steps: BufferSteps) -> None:
 
 
 def feed(
-    steps: BufferSteps, order: EpochOrder, start: int, pool_bytes: int
+    steps: BufferSteps, order: EpochOrder, start: int, pool_bytes: int, cache: FrameCache | None
 ) -> Generator[Any, None, None]:
-    """Yield the order's batches from number `start` on."""
+    """Yield the order's batches from number `start` on. `cache` overrides the transforms'."""
     pool = FramePool(steps.keys, order.slots)
     threads = max(held.kind.reader.num_threads or default_threads() for held in pool.slots)
     background = _Background(min(threads, _MOST_LOADS_AT_ONCE))
@@ -127,7 +128,8 @@ def feed(
                     keys, slots = held.reserve(keys, last, batch, pool.loads_done + len(running))
                     if len(keys):
                         (reader, form), request = held.kind, steps.keys.request(keys)
-                        work.append(partial(reader.read_into, request, form, held.frames, slots))
+                        arguments = request, form, held.frames, slots, cache or reader.cache
+                        work.append(partial(reader.read_into, *arguments))
                 running.append((load, background.submit(work)))
                 load = next(loads, None)
 

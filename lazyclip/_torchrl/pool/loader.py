@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from lazyclip._decode.frame_cache import CacheInfo, make_cache
+from lazyclip._io.paths import PathLike
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._torchrl.pool.blocks import EpochSamples
@@ -55,6 +57,8 @@ class PooledLoader(IterableDataset[Any]):
         drop_last: Leave out the steps that don't fill a batch on every rank.
         rank, world_size: By default, those of the process group, or else the ones that
             `torchrun` puts in the environment.
+        cache_bytes, cache_dir: As in `DecodeVideoTransform`: a cache beside the pool, which spares
+            later epochs the decoding. By default, the cache of the buffer's transform is used.
     """
 
     def __init__(
@@ -66,6 +70,8 @@ class PooledLoader(IterableDataset[Any]):
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
+        cache_bytes: int = 0,
+        cache_dir: PathLike | None = None,
     ) -> None:
         if (rank is None) != (world_size is None):
             raise UsageError(f"Pass both rank and world_size, or neither; got {rank=}.")
@@ -78,6 +84,7 @@ class PooledLoader(IterableDataset[Any]):
         self._survey = survey(self._steps)
         per_batch = self._steps.per_batch
         self._shares = Shares(per_batch, pool_bytes, seed, bool(drop_last), rank, world_size)
+        self._cache = make_cache(cache_bytes, cache_dir)
         self._warned = False
         # Workers are copies, so passes are kept in shared memory. A row is a worker's next pass,
         # and the last row is the latest pass that was begun.
@@ -156,7 +163,7 @@ class PooledLoader(IterableDataset[Any]):
                 if not (self._warned or self._shares.rank or worker):
                     self._warned = True
                     self._warn_of_poor_mixing(order, samples, room)
-                with closing(feed(steps, order, first, room)) as batches:
+                with closing(feed(steps, order, first, room, self._cache)) as batches:
                     for batch in batches:
                         given.batches += 1
                         yield batch
@@ -164,6 +171,11 @@ class PooledLoader(IterableDataset[Any]):
             given.left = True
         if given is self._given and not get_worker_info():
             self._passes[-1], self._given = 0, None
+
+    def cache_info(self) -> CacheInfo:
+        """The hit rate and the size of the frame cache, over this process and its workers."""
+        caches = [self._cache, *(kind.reader.cache for kind in self._steps.keys.types)]
+        return next((cache.info() for cache in caches if cache), CacheInfo())
 
     def mixing(self, num_workers: int = 0) -> Mixing:
         """Measure the epoch's order, as a `DataLoader` with so many workers would give it."""

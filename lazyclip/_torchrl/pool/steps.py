@@ -19,6 +19,7 @@ from lazyclip._decode.request import Request
 from lazyclip._index.index import Ints
 from lazyclip._torchrl import reads, torchrl_private
 from lazyclip._torchrl.base import BufferTransform
+from lazyclip._torchrl.entries import put
 from lazyclip._torchrl.pool.blocks import Trajectories
 from lazyclip._torchrl.pool.keys import FrameKeys
 from lazyclip._torchrl.pool.pool import FramePool
@@ -200,9 +201,22 @@ class BufferSteps:
         with _serial_torch() as limit, lending(pool), sampling:
             pool.before_read = limit.restore_original_limits  # Transforms of frames have work.
             if len(self._view.shape) == 1:
-                return self._buffer[torch.from_numpy(rows)]
-            # Indexing such a buffer picks whole environments, or else decodes all that it holds.
-            return self._buffer.transform(self._stored(rows))
+                batch = self._buffer[torch.from_numpy(rows)]
+            else:  # Indexing this buffer picks whole environments, or decodes all that it holds.
+                batch = self._buffer.transform(self._stored(rows))
+        return self._with_positions(batch, rows)
+
+    def _with_positions(self, batch: Any, rows: Ints) -> Any:
+        """Where `sample` would put positions over a stored "index", do the same."""
+        if not (
+            isinstance(self._buffer, rl.TensorDictReplayBuffer) and is_tensor_collection(batch)
+        ):
+            return batch
+        if batch.shape != rows.shape or batch.get("index", None) is None:
+            return batch
+        index = self._view.index(rows)
+        positions = np.stack(index, -1) if len(index) > 1 else index[0].copy()
+        return put(batch.clone(recurse=False), {"index": torch.from_numpy(positions)})
 
     def frames(self, rows: Ints) -> tuple[Ints, Ints]:
         """The sorted keys of the distinct frames that the rows need, and the first to need each."""

@@ -323,3 +323,24 @@ def test_a_buffers_samples_equal_lerobots_items(v30):
     for step in LeRobotReplayBuffer(v30, batch_size=16).sample():
         item = other[step["absolute_index"].item()]
         assert step["action"].equal(item["action"]) and item[TOP_NAME].equal(step[TOP] / 255)
+
+
+@pytest.mark.parametrize("window", [None, [0], [-1, 0]])
+def test_every_kind_of_camera_is_resized_and_says_so(varied, window):
+    cameras = [f"observation.images.{name}" for name in ("depth", "still", "range")]
+    windows = window and {camera: [step / 30 for step in window] for camera in cameras}
+    full = theirs(varied, delta_timestamps=windows)[3]
+    dataset = ours(varied, delta_timestamps=windows, size=(16, 32), cache_bytes=10**6)
+    item = dataset[3]
+
+    assert list(item) == list(full)
+    assert_same(dataset[3], item)
+    assert dataset.cache_info().hit_rate == 0.5
+    for camera in cameras:
+        assert dataset.meta.features[camera]["shape"][:2] == (16, 32)
+        is_depth = camera in dataset.meta.depth_keys
+        mode = v2.InterpolationMode.NEAREST_EXACT if is_depth else v2.InterpolationMode.BILINEAR
+        expected = v2.Resize((16, 32), mode)(full[camera])
+        torch.testing.assert_close(
+            item[camera], expected, rtol=0, atol=0 if is_depth else 1.5 / 255
+        )

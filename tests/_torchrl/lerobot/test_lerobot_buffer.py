@@ -102,7 +102,9 @@ def test_transitions_are_those_of_load_lerobot(last_step):
     buffer = LeRobotReplayBuffer(DATA / "v30", batch_size=4, decode_video=False, **options)
     decode = DecodeVideoTransform(in_keys=[TOP, WRIST, ("next", *TOP), ("next", *WRIST)])
     steps = decode(load_lerobot(DATA / "v30", **options))
-    assert (decode(buffer[:].exclude("language_instruction", "absolute_index")) == steps).all()
+    batch = buffer[:].exclude("language_instruction")
+    assert batch.pop("index").tolist() == list(range(len(steps)))
+    assert (decode(batch.rename_key_("absolute_index", "index")) == steps).all()
 
 
 def test_next_observations_have_windows_too():

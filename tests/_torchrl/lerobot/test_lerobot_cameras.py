@@ -1,5 +1,6 @@
 """Cameras stored as images in the data files, and depth."""
 
+import json
 import pickle
 import shutil
 
@@ -167,3 +168,26 @@ def test_references_stored_in_format_1_still_decode():
     assert shown(from_fields(stored["images"]).decode()) == [37, 38]
     depth = from_fields(stored["depth"]).decode()
     assert depth[:, 0, 0, 0].tolist() == pytest.approx([1, 3.048])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stated", "stored"),
+    [
+        ("u2", "mm", 1500),
+        ("u2", None, 1500),
+        ("f4", None, 1.5),
+        ("f4", "mm", 1500),
+        ("f4", "m", 1.5),
+    ],
+)
+def test_stored_statistics_of_depth_are_in_metres(v30, dtype, stated, stored):
+    image = cell(np.full((8, 8), stored, dtype), "png" if dtype == "u2" else "tiff")
+    add_feature(
+        v30, "z", "image", lambda _: image, info={"is_depth_map": True, "depth_unit": stated}
+    )
+    stats = {"z": {"mean": [[[stored]]], "count": [240]}}
+    (v30 / "meta/stats.json").write_text(json.dumps(stats))
+
+    buffer = LeRobotReplayBuffer(v30, batch_size=1, cameras=["z"])
+    found = buffer.metadata.stats["z"]
+    assert (found["mean"].item(), found["count"].item()) == (buffer[0]["z"].mean().item(), 240)

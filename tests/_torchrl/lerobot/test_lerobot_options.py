@@ -34,7 +34,7 @@ V30, STATE = DATA / "v30", ("observation", "state")
 
 
 def offered(buffer):
-    return buffer.storage[:]["index"].tolist()
+    return buffer[:]["absolute_index"].tolist()
 
 
 @pytest.fixture

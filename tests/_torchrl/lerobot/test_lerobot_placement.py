@@ -1,9 +1,11 @@
 """Datasets that were edited: each row gets its own frame, or the dataset is refused."""
 
+import pickle
 import re
 import shutil
 import warnings
 
+import av
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -17,6 +19,7 @@ from tests._torchrl.lerobot.lerobot_samples import (
     WRIST,
     WRIST_NAME,
     data_files,
+    edit_info,
     edit_table,
     rows_of,
     set_column,
@@ -62,14 +65,49 @@ def test_a_window_gives_a_camera_the_rows_that_it_gives_a_column(name):
         assert half[(*TOP[:2], "top_is_pad")].equal(half["observation", "truth_is_pad"])
 
 
-def test_a_doubt_is_a_warning_at_every_opening_and_fails_verify(command):
+def test_a_doubt_is_refused_at_every_opening_and_fails_verify(command):
     root = EDITED / "first_clip_too_long"
     for _ in range(2):
-        with pytest.warns(LazyClipWarning, match="Rows may be misplaced in episodes 1, 2"):
+        with pytest.raises(InvalidVideoError, match="Rows may be misplaced in episodes 1, 2"):
             LeRobotReplayBuffer(root, batch_size=1)
+        with pytest.warns(LazyClipWarning, match="Rows may be misplaced in episodes 1, 2"):
+            allowed = LeRobotReplayBuffer(root, batch_size=1, allow_misplaced_rows=True)
+    assert len(pickle.loads(pickle.dumps(allowed))) == len(allowed)
     assert "Rows may be misplaced" in command("verify", root, status=1)
     first = load_lerobot(root, episodes=[0])
     assert bars(first[TOP].decode()) == first["truth"].tolist()
+
+
+@pytest.mark.parametrize("spare", [1, 2, 4])
+@pytest.mark.parametrize("too_long", [0, 1, 2])
+@pytest.mark.parametrize("length", [8, 9])
+def test_spare_frames_are_harmless_only_at_the_end_of_a_file(v30, length, too_long, spare):
+    """Three episodes, encoded apart with a keyframe every 2 as LeRobot does, and then joined."""
+    firsts = [0x000, 0xFF0, 0x010]  # Whose pictures differ in most cells.
+    with av.open(v30 / WRIST_30, "w") as joined:
+        for episode, first in enumerate(firsts):
+            frames = range(first, first + length + spare * (episode == too_long))
+            options = {"g": "2", "bf": "0", "sc_threshold": "0"}
+            with av.open(write_video(v30 / "clip.mp4", frames, options=options)) as clip:
+                if not episode:
+                    stream, count = joined.add_stream_from_template(clip.streams.video[0]), 0
+                for packet in list(clip.demux())[:-1]:
+                    packet.pts = packet.dts = count * packet.duration
+                    packet.stream, count = stream, count + 1
+                    joined.mux(packet)
+    keep_rows(v30, [row for episode in range(6) for row in rows_of(episode)[:length]])
+    edit_table(v30 / EPISODES_30, lambda table: table.slice(0, 3))
+    edit_info(v30, lambda info: info.update(total_episodes=3))
+    for name, edge in ("from", 0), ("to", 1):
+        times = (np.arange(3) + edge) * length / 30
+        set_column(v30 / EPISODES_30, f"videos/{WRIST_NAME}/{name}_timestamp", times)
+
+    if too_long < 2:
+        with pytest.raises(InvalidVideoError, match=r"misplaced|can't be trusted"):
+            load_lerobot(v30, cameras=[WRIST_NAME])
+    else:
+        frames = load_lerobot(v30, cameras=[WRIST_NAME])[WRIST].decode()
+        assert shown(frames) == [first + row for first in firsts for row in range(length)]
 
 
 @pytest.mark.parametrize("episodes", [None, [0], [1]])
@@ -108,7 +146,7 @@ def test_dropped_rows_with_times_that_name_no_frame_are_refused(v30, command):
 def test_spare_frames_beside_clock_times_may_be_anywhere(v30):
     keep_rows(v30, [row for row in range(240) if row not in (37, 38)])
     set_column(data_files(v30)[0], "timestamp", lambda t: np.full(len(t), 1.7e9, "f4"))
-    with pytest.warns(LazyClipWarning, match="Rows may be misplaced in episode 1 "):
+    with pytest.raises(InvalidVideoError, match="Rows may be misplaced in episode 1 "):
         load_lerobot(v30)
 
 

@@ -88,7 +88,8 @@ def test_episode_tables_whose_names_repeat_across_chunks(v30, monkeypatch, can_l
 def test_episodes_that_the_metadata_lost_are_reported(v30):
     edit_table(v30 / EPISODES_30, lambda table: table.slice(0, 4))
     with pytest.warns(LazyClipWarning, match="lists 4 episodes, but info.json counts 6"):
-        assert shown(load_lerobot(v30)[WRIST].decode()) == rows_of(0, 1, 2, 3)
+        steps = load_lerobot(v30, allow_misplaced_rows=True)
+    assert shown(steps[WRIST].decode()) == rows_of(0, 1, 2, 3)
 
 
 def test_cameras_are_found_by_type_and_described_by_their_files(v21):

@@ -149,6 +149,24 @@ def test_a_pickle_offers_the_same_steps(seed):
     assert copy[:]["absolute_index"].tolist() == [row for row in rows_of(4, 1, 2) if mask[row]]
 
 
+def test_other_choices_make_no_other_copies():
+    def parts_held():
+        return list(Path(os.environ["LAZYCLIP_CACHE"]).glob("datasets-*/" + "?" * 32))
+
+    choices = [
+        {"episodes": [1, 4], "cameras": [WRIST_NAME], "columns": ["action"]},
+        {"episodes": [4, 0], "cameras": [], "columns": ["next.reward"]},
+        {"episodes": [5]},
+    ]
+    pickles = [pickle.dumps(LeRobotReplayBuffer(DATA / "v30", batch_size=1, **c)) for c in choices]
+    (part,) = parts_held()
+    written = part.stat().st_ino, part.stat().st_mtime_ns
+    for saved, choice in zip(pickles, choices, strict=True):
+        assert pickle.loads(saved)[:]["absolute_index"].tolist() == rows_of(*choice["episodes"])
+    assert_whole(DATA / "v30", 0, 1)
+    assert parts_held() == [part] and (part.stat().st_ino, part.stat().st_mtime_ns) == written
+
+
 def test_text_columns_are_shared_too(v30, built):
     add_feature(v30, "note", "string", lambda row: f"row {row % 100}")
     for _ in range(2):
@@ -278,12 +296,43 @@ def test_an_unscanned_video_that_is_replaced_is_refused(unscanned, v30, read_bef
         unscanned[5]
 
 
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 10**8])
+@pytest.mark.parametrize("read_before", [False, True])
+def test_a_change_in_the_middle_is_refused_until_the_dataset_is_opened_again(
+    unscanned, v30, read_before, cache_bytes
+):
+    options = {"batch_size": 1, "cameras": [WRIST_NAME], "cache_bytes": cache_bytes}
+    buffer = LeRobotReplayBuffer(v30, **options)
+    if read_before:
+        buffer[5]
+    flip_a_bit(v30 / WRIST_30)
+    with pytest.raises(VideoChangedError, match=r"file-000\.mp4 was written to"):
+        buffer[5]
+    assert shown(LeRobotReplayBuffer(v30, **options)[5][WRIST]) == 5
+
+
+def test_what_changes_no_bytes_is_not_refused(unscanned, v30):
+    (v30 / WRIST_30).chmod(0o600)
+    assert shown(unscanned[5][WRIST]) == 5
+    lazyclip.VideoClipRef.from_file(v30 / WRIST_30)  # From now on it has checksums.
+    buffer = LeRobotReplayBuffer(v30, batch_size=1, cameras=[WRIST_NAME])
+    os.utime(v30 / WRIST_30, (0, 0))
+    assert shown(buffer[6][WRIST]) == 6
+
+
 def test_damage_in_an_unscanned_video_spoils_only_its_frames(unscanned, v30, noisy):
     with av.open(noisy) as container:
         packet = [packet for packet in container.demux() if packet.is_keyframe][25]
     with open(v30 / WRIST_30, "r+b") as file:
         file.seek(packet.pos)
         file.write(bytes(packet.size))
+    unscanned = LeRobotReplayBuffer(v30, batch_size=1, cameras=[WRIST_NAME])
     with pytest.raises(lazyclip.DamagedVideoError, match="frame 100"):
         unscanned[100]
     assert shown(unscanned[[50, 120]][WRIST]) == [50, 120]

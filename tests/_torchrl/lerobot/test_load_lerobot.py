@@ -222,7 +222,7 @@ def test_a_dataset_that_tells_truncation_from_termination(v30):
     assert (flagged(steps, "terminated"), flagged(steps, "truncated")) == ([36], [55])
 
 
-def test_rewards_come_from_success_or_another_column_or_are_zero(v30):
+def test_rewards_come_from_success_or_another_column_and_are_never_made_up(v30):
     add_feature(v30, "next.success", "bool", lambda row: row == 36)
     add_feature(v30, "score", "int64", lambda row: 2 * row)
 
@@ -235,8 +235,15 @@ def test_rewards_come_from_success_or_another_column_or_are_zero(v30):
 
     assert rewards("next.success") == [[0], [1]]
     assert rewards("score", key_map={"score": ("next", "reward")}) == [[70], [72]]
-    with pytest.warns(LazyClipWarning, match="every reward is 0"):
-        assert rewards("score") == [[0], [0]]
+    with pytest.warns(LazyClipWarning, match="no reward"), pytest.raises(KeyError, match="reward"):
+        rewards("score")
+    add_feature(v30, "reward", "int64", lambda row: row)
+    with pytest.raises(lazyclip.UsageError, match=r"has \['reward'\].*key_map"):
+        rewards("reward")
+    assert rewards("reward", key_map={"reward": ("next", "reward")}) == [[35], [36]]
+    roots = [v30, {"root": v30, "columns": ["action"]}]
+    with pytest.warns(LazyClipWarning), pytest.raises(lazyclip.UsageError, match="Only some"):
+        lazyclip.LeRobotReplayBuffer(roots, batch_size=1, transitions=True)
 
 
 def test_stored_steps_follow_a_dataset_that_moved(v30, tmp_path):
