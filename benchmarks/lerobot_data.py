@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from footage import AV1, FPS, make_files
+from footage import AV1, FPS, join, make_files
 
 CAMERAS = [f"observation.images.{name}" for name in ("left", "right", "wrist")]
 EPISODE_STEPS, JOINTS, TASKS = 300, 8, 1000
@@ -75,6 +75,26 @@ def make_dataset(folder: Path, files: int, file_steps: int, size: tuple[int, int
         return root
     footage = folder / f"lerobot-{name}-footage-{files}"
     videos = make_files(footage, 3, file_steps, size, AV1, clip_frames=EPISODE_STEPS, clips=3)
+    return _lay_out(root, videos, files, file_steps, size)
+
+
+def make_short_dataset(folder: Path) -> Path:
+    """900 steps of 640x480. No two cameras have equal files, which a cache would hold once."""
+    root, size = folder / "lerobot-short", (480, 640)
+    if (root / "meta/info.json").exists():
+        return root
+    footage = folder / "lerobot-short-footage"
+    make_files(footage, 0, 0, size, AV1, clip_frames=EPISODE_STEPS, clips=3)
+    clips, videos = sorted(footage.glob("clip-*.mp4")), []
+    for turn in range(len(CAMERAS)):
+        videos.append(footage / f"camera-{turn}.mp4")
+        join(videos[-1], clips[turn:] + clips[:turn], EPISODE_STEPS)
+    return _lay_out(root, videos, 1, 3 * EPISODE_STEPS, size)
+
+
+def _lay_out(
+    root: Path, videos: list[Path], files: int, file_steps: int, size: tuple[int, int]
+) -> Path:
     for file in range(files):
         place = {"chunk_index": 0, "file_index": file}
         for camera, video in zip(CAMERAS, videos, strict=True):

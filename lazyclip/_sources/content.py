@@ -23,8 +23,8 @@ def content_of(video: Video, version: Hashable, lasting: bool) -> bytes | None:
     packets: object
     if source.remote:
         packets = _packets(index) if index.verified else video.origin
-    elif version is None:  # A recording's segment, which grows. No other has its name.
-        packets = video.name, index.checksums[:1].tolist()
+    elif version is None:  # A recording's segment, which grows. No other has its name and lane.
+        packets = video.name, video.stream, index.checksums[:1].tolist()
     elif not (source.path or isinstance(source, UnscannedFile)):
         packets = _packets(index) if version == video.origin else None
     elif video.origin is not None and not lasting:
