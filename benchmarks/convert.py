@@ -115,7 +115,7 @@ def encoder_seconds(episodes: list[np.ndarray], choices: dict) -> float:
     options = coding.EncodingOptions.checked(FPS, size=None, **asked | choices)
 
     def encode(frames: np.ndarray) -> None:
-        setup = options.setup("top", Feature(VIDEO, "uint8", frames.shape[1:]))
+        setup = options.setup(Feature(VIDEO, "uint8", frames.shape[1:]))
         context = av.CodecContext.create(setup.encoder, "w")
         setup.apply(context)
         context.framerate, context.thread_count = FPS, 1

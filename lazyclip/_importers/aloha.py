@@ -6,34 +6,54 @@ from functools import partial
 from pathlib import Path
 
 from lazyclip._importers import hdf5
-from lazyclip._importers.arrays import add_column, add_extra, add_observation, holds_images
-from lazyclip._importers.source import OPENCV_JPEG, SWAP, Reading, SourceDataset, stamp
-from lazyclip._writing.episode import ACTION, Entry, Episode
+from lazyclip._importers.arrays import JPEG, first_image
+from lazyclip._importers.episode import SWAP, SourceEpisode
+from lazyclip._importers.source import Reading, SourceDataset, stamp
+from lazyclip._writing.episode import ACTION, Entry, camera_name
+
+_OPENCV = (
+    "Red and blue are exchanged, on the assumption that the JPEGs were written through OpenCV, as "
+    "ALOHA's are. The files can't tell, so check the contact sheet."
+)
+_BASE = (
+    "base_action is appended to the action, as in Mobile ALOHA's trainer, but is not smoothed. "
+    "--action action leaves it out."
+)
 
 
-def find(path: Path, _: Reading) -> SourceDataset | None:
-    first = hdf5.first_readable(files := hdf5.candidates(path))
-    if first is None or "action" not in first or not hasattr(first.get("observations"), "keys"):
+def find(path: Path, choices: Reading) -> SourceDataset | None:
+    files = hdf5.candidates(path)
+    first = hdf5.first_readable(files)
+    if not hdf5.has_groups(first, "observations") or "action" not in first:
         return None
-    entries = hdf5.entries_of(path, files, _listed)
-    is_jpeg = any(map(holds_images, hdf5.arrays(first["observations"]).values()))
-    notices = [(SWAP, OPENCV_JPEG.format("ALOHA"))] * is_jpeg
-    return SourceDataset("ALOHA", entries, files, state=["qpos"], notices=notices, usual_fps=50)
+
+    def listed(path: Path, name: str) -> list[Entry]:
+        hdf5.open_file(path)
+        return [Entry(name, stamp(path), partial(_load, choices, path))]
+
+    return SourceDataset("ALOHA", hdf5.entries_of(path, files, listed), files, usual_fps=50)
 
 
-def _listed(path: Path, name: str) -> list[Entry]:
-    hdf5.open_file(path)
-    return [Entry(name, stamp(path), partial(_load, path))]
-
-
-def _load(path: Path) -> Episode:
-    found = hdf5.arrays(hdf5.open_file(path))
-    found.pop("compress_len", None)  # Its order of cameras is not stored, and JPEGs end themselves.
-    episode = Episode(found["action"].shape[0])
-    add_column(episode, ACTION, found.pop("action"))
+def _load(choices: Reading, path: Path) -> SourceEpisode:
+    file = hdf5.open_file(path)
+    found = hdf5.arrays(file)
+    episode = SourceEpisode(choices, found["action"].shape[0])
+    episode.state, episode.action = ["observation.qpos"], [ACTION, "base_action"]
+    if "base_action" in found:
+        episode.advice["action"] = _BASE
     for key, rows in found.items():
-        if (name := key.removeprefix("observations.")) != key:
-            add_observation(episode, name, rows, camera=name.removeprefix("images."))
+        name = key.removeprefix("observations.")
+        if key == "compress_len":  # Its order of cameras is not stored.
+            episode.leave_out(key, "a JPEG shows where it ends", warn=False)
+        elif key == ACTION:
+            episode.add_column(ACTION, rows)
+        elif name == key:
+            episode.add_extra(key, rows)
         else:
-            add_extra(episode, key, rows)
+            camera = name.removeprefix("images.")
+            episode.add_observation(name, rows, camera)
+            if first_image(rows).startswith(JPEG):
+                episode.exchanged.add(camera_name(camera))
+                episode.needs[SWAP] = _OPENCV
+    hdf5.add_attributes(episode, file, used=["@compress"])
     return episode

@@ -22,9 +22,11 @@ _NAMES_SHOWN = 20
 
 
 def open_source(source: paths.PathLike, choices: Reading) -> SourceDataset:
-    if paths.is_url(name := paths.absolute(source)):
+    name = paths.absolute(source)
+    if paths.is_url(name):
         raise UsageError(f"{name} is a URL. Download the dataset, then convert the copy.")
-    if not (path := Path(name)).exists():
+    path = Path(name)
+    if not path.exists():
         raise VideoNotFoundError(f"{path} does not exist. Check the path.")
     if (path / "meta/info.json").exists():
         raise UsageError(
@@ -32,7 +34,8 @@ def open_source(source: paths.PathLike, choices: Reading) -> SourceDataset:
         )
     with reading(path):
         for find in FORMATS:
-            if found := find(path, choices):
+            found = find(path, choices)
+            if found:
                 return found
         raise InvalidVideoError(
             f"{path} is in no layout that lazyclip knows: robomimic, LIBERO, ALOHA, RoboTwin, "
@@ -42,11 +45,10 @@ def open_source(source: paths.PathLike, choices: Reading) -> SourceDataset:
 
 
 def _contents(path: Path) -> str:
-    if (file := hdf5.first_readable(hdf5.candidates(path))) is not None:
-        found = hdf5.arrays(file).items()
-        lines = [
-            f"{name.replace('.', '/')}: {rows.dtype} {list(rows.shape)}" for name, rows in found
-        ]
+    file = hdf5.first_readable(hdf5.candidates(path))
+    if file is not None:
+        found = hdf5.arrays(file).values()
+        lines = [f"{rows.origin}: {rows.dtype} {list(rows.shape)}" for rows in found]
         title = f"{file.filename} holds"
     elif path.is_dir():
         title, lines = "It holds", [str(file.relative_to(path)) for file in files_under(path)]

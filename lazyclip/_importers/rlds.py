@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -12,15 +14,19 @@ import numpy as np
 
 from lazyclip._importers import arrays, tfrecord
 from lazyclip._importers.arrays import LazyArray
+from lazyclip._importers.episode import INSTRUCTIONS, SourceEpisode
+from lazyclip._importers.limits import MAX_ARRAY_BYTES, MAX_EPISODES
 from lazyclip._importers.source import Reading, SourceDataset, only, stamp, unreadable
 from lazyclip._io.files import read_json
-from lazyclip._writing import pixels
-from lazyclip._writing.episode import Entry, Episode
+from lazyclip._writing import kinds
+from lazyclip._writing.episode import STATE, Entry
 from lazyclip.errors import InvalidVideoError
 
 LAST_STEPS = ("auto", "observation", "row")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_INSTRUCTIONS = ("language_instruction", "natural_language_instruction", "instruction")
+# What LeRobot's ports of RT-1 and of Language Table take for the state, which those lack.
+_STATES = ("base_pose_tool_reached", "gripper_closed"), ("effector_translation",)
+_NO_COLUMN = "LeRobot has no column of its shape or kind"
 _KEPT_AS_ROW = (
     "A step that is marked as the last has a reward, which by the RLDS standard it can't have, so "
     "it is kept as a row. --last-step observation takes it for the final observation."
@@ -33,7 +39,7 @@ _KEPT_AS_FINAL = (
 Leaves = dict[str, dict[str, Any]]
 
 
-def find(path: Path, reading: Reading) -> SourceDataset | None:
+def find(path: Path, choices: Reading) -> SourceDataset | None:
     near = [path / "dataset_info.json", *sorted(path.glob("*/dataset_info.json"))]
     found = only(
         [p for p in near if p.is_file() and p.with_name("features.json").exists()], "datasets"
@@ -53,31 +59,44 @@ def find(path: Path, reading: Reading) -> SourceDataset | None:
         )
     steps = dict(_leaves(described.pop("steps")["sequence"]["feature"], ""))
     constants = dict(_leaves({"featuresDict": {"features": described}}, ""))
-    load = partial(_load, steps, constants, reading.last_step)
+    load = partial(_load, choices, steps, constants)
+    counts = [[int(count) for count in split["shardLengths"]] for split in info["splits"]]
+    if any(count < 0 for each in counts for count in each):
+        raise ValueError(f"{found.name} has a negative count in shardLengths")
+    MAX_EPISODES.check(sum(max(1, count) for each in counts for count in each), str(found))
     entries, shards = [], []
-    for split in info["splits"]:
-        for number, count in enumerate(map(int, split["shardLengths"])):
-            shards.append(shard := found.with_name(_shard_name(info, split, number)))
-            held = tfrecord.records(shard) if shard.exists() else []
-            mark, splits = stamp(shard), (split["name"],)
-            state = f"ends or is damaged after {len(held)} of its {count} records"
-            fault = f"the shard {shard} {state if shard.exists() else 'is missing'}"
-            if len(held) > count:
-                held, fault = [], f"the shard {shard} has {len(held)} records in place of {count}"
-            for at in range(count):
-                name = f"{split['name']} shard {number} record {at}"
-                if at < len(held):
-                    entries.append(Entry(name, mark, partial(load, shard, *held[at]), splits))
-                else:
-                    entries.append(unreadable(name, fault, splits))
-    return SourceDataset("RLDS", entries, [shard for shard in shards if shard.exists()])
+    for split, each in zip(info["splits"], counts, strict=True):
+        for number, count in enumerate(each):
+            shards.append(found.with_name(_shard_name(info, split, number)))
+            entries += _listed(shards[-1], str(split["name"]), number, count, load)
+    return SourceDataset("RLDS", entries, list(filter(Path.exists, shards)), str(info["name"]))
+
+
+def _listed(shard: Path, split: str, number: int, count: int, load: Any) -> list[Entry]:
+    held = tfrecord.records(shard, count + 1) if shard.exists() else []
+    fault = f"the shard {shard} ends or is damaged after {len(held)} of its {count} records"
+    if not shard.exists():
+        fault = f"the shard {shard} is missing"
+    elif len(held) > count:
+        fault = f"the shard {shard} has more records than the {count} that are declared"
+        held, count = [], max(1, count)
+    entries, mark, splits = [], stamp(shard, shard.with_name("features.json")), (split,)
+    for at in range(count):
+        name = f"{split} shard {number} record {at}"
+        if at < len(held):
+            entries.append(Entry(name, mark, partial(load, shard, *held[at]), splits))
+        else:
+            entries.append(unreadable(name, fault, splits))
+    return entries
 
 
 def _shard_name(info: dict[str, Any], split: dict[str, Any], number: int) -> str:
     index, count = f"{number:05}", f"{len(split['shardLengths']):05}"
     fields = {"DATASET": info["name"], "SPLIT": split["name"], "FILEFORMAT": "tfrecord"}
     fields |= {"SHARD_INDEX": index, "NUM_SHARDS": count, "SHARD_X_OF_Y": f"{index}-of-{count}"}
-    return split.get("filepathTemplate", _TEMPLATE).format(**fields)
+    # `str.format` would let a template ask for any amount of padding.
+    template = split.get("filepathTemplate", _TEMPLATE)
+    return re.sub(r"\{(.*?)\}", lambda match: fields[match[1]], template)
 
 
 def _leaves(feature: dict[str, Any], path: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -88,19 +107,41 @@ def _leaves(feature: dict[str, Any], path: str) -> Iterator[tuple[str, dict[str,
         yield from _leaves(child, f"{path}{name}/")
 
 
-def _values(stored: Any, feature: dict[str, Any], count: int) -> np.ndarray | None:
+def _values(key: str, example: dict[str, Any], feature: dict[str, Any], count: int) -> Any:
     """`count` rows, in the shape and dtype that `feature` gives. None if they have no one shape."""
     tensor = feature.get("tensor") or {"dtype": "int64" if "classLabel" in feature else "string"}
     shape = [int(size) for size in tensor.get("shape", {}).get("dimensions", [])]
-    if stored is None or -1 in shape or "sequence" in feature:
+    if -1 in shape or "sequence" in feature or (tensor["dtype"] == "string" and shape):
         return None
+    stored = example[key]
     if tensor["dtype"] == "string":
-        return None if shape else arrays.objects(stored)
-    dtype = np.dtype(tensor["dtype"])
-    if (encoding := tensor.get("encoding", "none")) != "none":
-        raw = b"".join(map(zlib.decompress, stored) if encoding == "zlib" else stored)
-        stored = np.frombuffer(raw, dtype)
+        if not isinstance(stored, list) or len(stored) != count:
+            raise InvalidVideoError(
+                f"{key} does not have one text or image for each of {count} rows"
+            )
+        return arrays.objects(stored)
+    dtype, encoding = np.dtype(tensor["dtype"]), tensor.get("encoding", "none")
+    row_bytes = math.prod(shape) * dtype.itemsize
+    MAX_ARRAY_BYTES.check(max(count, len(stored) * (encoding == "zlib")) * row_bytes, key)
+    if encoding == "zlib":
+        stored = [zlib.decompressobj().decompress(row, max(0, row_bytes) + 1) for row in stored]
+    if encoding != "none":
+        stored = np.frombuffer(b"".join(stored), dtype)
+    if len(stored) != count * math.prod(shape) or dtype.kind not in "biuf":
+        raise InvalidVideoError(f"{key} does not hold {count} rows of {dtype} {shape}")
     return np.asarray(stored).astype(dtype, copy=False).reshape(count, *shape)
+
+
+def _spelled(values: np.ndarray) -> np.ndarray:
+    """Language Table's instructions are UTF-8, a byte to an integer, and padded with zeros."""
+    if values.dtype.kind not in "iu" or values.ndim != 2 or ((values < 0) | (values > 255)).any():
+        return values
+    try:
+        texts = [row.astype(np.uint8).tobytes().rstrip(b"\0").decode() for row in values]
+    except UnicodeDecodeError:
+        return values
+    # Tokens would be no text.
+    return arrays.objects(texts) if all(text.isprintable() for text in texts) else values
 
 
 def _float_image(data: bytes) -> np.ndarray:
@@ -108,49 +149,61 @@ def _float_image(data: bytes) -> np.ndarray:
     return np.ascontiguousarray(arrays.decode_image(data)).view("<f4")
 
 
+def _add_steps(episode: SourceEpisode, key: str, values: np.ndarray, image: Any) -> None:
+    name, origin = key.replace("/", "."), f"steps/{key}"
+    short = name.removeprefix("observation.")
+    if short in INSTRUCTIONS and episode.add_instruction(origin, _spelled(values)):
+        return
+    if image is not None and image.get("dtype") == "float32":
+        # Floats of one channel are distances, or something else that must stay exact.
+        is_named = kinds.suggested_by(short, is_8_bit=False) == kinds.DEPTH
+        camera, rows = short if is_named else f"{short}_depth", LazyArray.of(origin, values)
+        episode.add_observation(short, rows, camera, kind=kinds.DEPTH, decode=_float_image)
+    elif image is not None:
+        episode.add_observation(short, LazyArray.of(origin, values), decode=arrays.decode_image)
+    elif short != name and values.dtype != object:
+        episode.add_observation(short, LazyArray.of(origin, values))
+    else:
+        rows = LazyArray.of(origin, values[: episode.length])
+        episode.add_column("next.reward" if key == "reward" else name, rows)
+
+
 def _load(
-    steps: Leaves, constants: Leaves, last_step: str, shard: Path, offset: int, size: int
-) -> Episode:
+    choices: Reading, steps: Leaves, constants: Leaves, shard: Path, offset: int, size: int
+) -> SourceEpisode:
     example = tfrecord.read_example(shard, offset, size)
     count = _count(example, steps)
-    found: dict[str, Any] = {
-        key: _values(example.get(f"steps/{key}"), f, count) for key, f in steps.items()
-    }
+    found = {key: _values(f"steps/{key}", example, steps[key], count) for key in steps}
     never = np.zeros(count, bool)
     last, terminal = (found.get(key, never) for key in ("is_last", "is_terminal"))
     reward = found.get("reward")
-    notes, has_final = [], last_step == "observation"
-    if last_step == "auto" and count > 1 and np.any(last[-1]):
+    notes, has_final = [], choices.last_step == "observation"
+    if choices.last_step == "auto" and count > 1 and np.any(last[-1]):
         has_final = reward is None or not reward[-1].any()
         notes.append(_KEPT_AS_FINAL if has_final else _KEPT_AS_ROW)
-    episode = Episode(length := count - has_final, has_final, notes=notes)
+    episode = SourceEpisode(choices, count - has_final, has_final)
+    episode.notes += notes
     for key, values in found.items():
-        name, image = key.replace("/", "."), steps[key].get("image")
-        short = name.removeprefix("observation.")
+        image = steps[key].get("image")
         if values is None or (image and _too_deep(image)):
-            arrays.leave_out(episode, name, "LeRobot has no column of its shape or kind")
-        elif image:
-            decode = _float_image if image.get("dtype") == "float32" else arrays.decode_image
-            # Floats of one channel are distances, or something else that must stay exact.
-            unmarked = decode is _float_image and not pixels.is_depth(short)
-            named = "_".join([short, "depth"]) if unmarked else short
-            arrays.add_images(episode, named, LazyArray.of(values), decode)
-        elif short != name and values.dtype != object:
-            arrays.add_observation(episode, short, LazyArray.of(values))
-        elif short in _INSTRUCTIONS and values.dtype == object and not any(episode.tasks):
-            episode.tasks = [arrays.text(value) for value in values[:length]]
+            episode.leave_out(f"steps/{key}", _NO_COLUMN)
         else:
-            arrays.add_column(
-                episode, "next.reward" if key == "reward" else name, LazyArray.of(values[:length])
-            )
+            _add_steps(episode, key, values, image)
     for key, feature in constants.items():
-        name, values = key.replace("/", "."), _values(example.get(key), feature, 1)
+        name, values = key.replace("/", "."), _values(key, example, feature, 1)
         if values is None:
-            arrays.leave_out(episode, name, "LeRobot has no column of its shape or kind")
-        else:
-            arrays.add_column(episode, name, LazyArray.of(values.repeat(length, 0)))
-            if name.rpartition(".")[2] in _INSTRUCTIONS and values.dtype == object:
-                episode.tasks = episode.tasks if any(episode.tasks) else arrays.text(values[0])
+            episode.leave_out(key, _NO_COLUMN)
+            continue
+        if name.rpartition(".")[2] in INSTRUCTIONS:
+            episode.add_instruction(key, values)
+        rows = np.broadcast_to(values, (episode.length, *values.shape[1:]))
+        episode.add_column(name, LazyArray.of(key, rows))
+    for number in (2, 3):  # DROID often has only these.
+        spare = found.get(f"language_instruction_{number}")
+        if spare is not None and any(spare.ravel()):
+            episode.add_instruction(f"steps/language_instruction_{number}", spare)
+    known = [[f"observation.{name}" for name in names] for names in _STATES]
+    episode.state = next((one for one in [[STATE], *known] if {*one} <= episode.columns.keys()), [])
     # A step's flags describe its observation, which the row before it led to.
     ended, terminated = (np.ravel(flag)[has_final:].astype(bool) for flag in (last, terminal))
     episode.columns["next.done"] = ended | terminated

@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lazyclip._io.locate import walk
 from lazyclip._io.names import natural_key
 from lazyclip._writing.episode import Entry
+from lazyclip._writing.kinds import StatedKinds
 from lazyclip.errors import BackendError, InvalidVideoError, UsageError
-
-# The faults that a format can be known for, by the option that corrects each.
-FLIP, SWAP, SHIFT = "flip", "swap_red_blue", "shift_rows"
-
-OPENCV_JPEG = (
-    "{} writes its JPEGs through OpenCV, which usually leaves red and blue exchanged. They are "
-    "kept as stored. If the contact sheet shows that, convert with --swap-red-blue."
-)
 
 
 class SourceDataset(NamedTuple):
     format: str
-    entries: list[Entry]
+    entries: list[Entry]  # Each loads a `SourceEpisode`.
     files: list[Path]
-    fps: float | None = None
-    # Patterns for the usual columns of the state, and of the action where none is stored.
-    state: Sequence[str] = ()
-    action: Sequence[str] = ()
-    notices: Sequence[tuple[str, str]] = ()  # Each with the option that makes it needless.
+    name: str = ""  # If it states one. It is the task of steps that have no instruction.
     usual_fps: float | None = None  # Only ever suggested.
+    mapping: Mapping[str, str] = {}  # What becomes of that which belongs to no episode.
 
 
 class Reading(NamedTuple):
     """The user's choices that a format needs."""
 
     last_step: str
+    kinds: StatedKinds
+    fill_absent_chunks: bool
 
 
 Find = Callable[[Path, Reading], SourceDataset | None]
@@ -52,14 +48,29 @@ def library(name: str) -> Any:
 
 
 def stamp(*files: Path) -> str:
-    found = [(file.name, file.stat()) for file in files if file.exists()]
-    return ascii([(name, info.st_size, info.st_mtime_ns) for name, info in found])
+    """It has the time of the last change too, which a copy that keeps dates can't set back."""
+    digest = hashlib.blake2b(digest_size=12)
+    for file in filter(Path.exists, files):
+        info = file.stat()
+        digest.update(ascii((file.name, info.st_size, info.st_mtime_ns, info.st_ctime_ns)).encode())
+    return digest.hexdigest()
 
 
-def files_under(folder: Path, pattern: str = "*") -> list[Path]:
-    """In order of number, without hidden ones, such as the `._` files that macOS leaves."""
-    visible = (p for p in folder.rglob(pattern) if "/." not in f"/{p.relative_to(folder)}")
-    return sorted((path for path in visible if not path.is_dir()), key=natural_key)
+def files_under(folder: Path) -> list[Path]:
+    """In order of number, through links, and without hidden ones such as macOS's `._` files."""
+    files, links = walk(str(folder))
+    for link in links:
+        if not os.path.exists(link):
+            raise InvalidVideoError(
+                f"{link} is a link to {os.readlink(link)}, which does not exist. Mount or restore "
+                "that, or remove the link."
+            )
+    for top in [str(folder), *links]:
+        for parent, names, _ in os.walk(top):
+            names[:] = [name for name in names if name != "lost+found" and name[0] != "."]
+            for name in names:
+                os.scandir(os.path.join(parent, name)).close()  # The walk skips one that is locked.
+    return sorted(map(Path, files), key=natural_key)
 
 
 def only(found: Sequence[Path], kind: str) -> Path | None:
@@ -82,8 +93,13 @@ def reading(what: object = "") -> Iterator[None]:
         raise InvalidVideoError(f"{what or 'it'} {cause}{remedy}") from error
 
 
-def unreadable(name: str, fault: str, splits: tuple[str, ...] = ()) -> Entry:
-    def load() -> Any:
+@functools.lru_cache(1)  # A missing shard has one fault for all its episodes.
+def failing(fault: str) -> Callable[..., Any]:
+    def fail(*_: object) -> Any:
         raise InvalidVideoError(fault)
 
-    return Entry(name, "", load, splits, fault)
+    return fail
+
+
+def unreadable(name: str, fault: str, splits: tuple[str, ...] = ()) -> Entry:
+    return Entry(name, "", failing(fault), splits, fault)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lazyclip._importers.limits import MAX_ARRAY_BYTES
 from lazyclip._importers.source import library
 from lazyclip.errors import InvalidVideoError
 
@@ -47,11 +48,13 @@ def _masked_crc(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def records(path: Path) -> list[tuple[int, int]]:
+def records(path: Path, most: int) -> list[tuple[int, int]]:
     """The offset and size of each payload, up to the first record that is cut or damaged."""
-    found, end = [], path.stat().st_size
+    found: list[tuple[int, int]] = []
+    end = path.stat().st_size
     with path.open("rb", buffering=0) as file:
-        while len(header := file.read(_HEADER.size)) == _HEADER.size:
+        while len(found) < most and file.tell() + _HEADER.size <= end:
+            header = file.read(_HEADER.size)
             size, check = _HEADER.unpack(header)
             if check != _masked_crc(header[:8]) or file.tell() + size + _CHECK.size > end:
                 break
@@ -62,6 +65,7 @@ def records(path: Path) -> list[tuple[int, int]]:
 
 def read_example(path: Path, offset: int, size: int) -> dict[str, Any]:
     """By key: a list of byte strings, or a flat array of float32 or int64."""
+    MAX_ARRAY_BYTES.check(size, f"A record of {path}")
     with path.open("rb") as file:
         file.seek(offset)
         payload, (check,) = file.read(size), _CHECK.unpack(file.read(_CHECK.size))

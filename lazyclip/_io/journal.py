@@ -9,15 +9,16 @@ from __future__ import annotations
 import json
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from lazyclip._io.locate import open_source
 from lazyclip._io.source import fingerprint
 from lazyclip._runtime import files
-from lazyclip.errors import UsageError
+from lazyclip.errors import LazyClipWarning, UsageError
 
 _NAME = ".lazyclip-optimize.jsonl"
 _VERSION = 1
@@ -26,6 +27,24 @@ _VERSION = 1
 def identity(path: str | Path) -> str:
     source = open_source(str(path))
     return fingerprint(source, source.stamp().size).hex()
+
+
+@contextmanager
+def opened(folder: Path) -> Iterator[Journal]:
+    """Another job that writes the same folder goes first, and this one finds its work done."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with files.locked(folder / _NAME, wait=False) as lock:
+        if lock is files.Lock.BUSY:
+            warnings.warn(f"Waiting for another job that writes {folder}.", LazyClipWarning, 2)
+    with files.locked(folder / _NAME):
+        yield Journal(folder)
+
+
+def not_ours(target: Path) -> UsageError:
+    return UsageError(
+        f"{target} exists, and was not made from this source with these settings. Choose another "
+        "destination, or remove the file."
+    )
 
 
 class Journal:
@@ -49,10 +68,7 @@ class Journal:
         if os.path.lexists(target):
             entry = self._entries.get(name, {})
             if (entry.get("recipe"), entry.get("output")) != (recipe, identity(target)):
-                raise UsageError(
-                    f"{target} exists, and was not made from this source with these settings. "
-                    "Choose another destination, or remove the file."
-                )
+                raise not_ours(target)
             return entry.get("result"), False
         with files.drafting(target) as draft:
             result = write(draft)

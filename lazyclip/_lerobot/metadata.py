@@ -247,6 +247,16 @@ class LeRobotMetadata:
         with files.expecting(f"{self._path(EXTENSION_PATH)} (vectors)"):
             return frozenset(self._extension.get("vectors") or ())
 
+    @functools.cached_property
+    def _booleans(self) -> frozenset[str]:
+        """The columns that were bool, and are stored as uint8."""
+        with files.expecting(f"{self._path(EXTENSION_PATH)} (booleans)"):
+            return frozenset(self._extension.get("booleans") or ())
+
+    @property
+    def _is_saved_buffer(self) -> bool:
+        return bool(self._extension.get("keys"))
+
     @property
     def _has_final(self) -> NDArray[np.bool_]:
         """For each episode, whether the dataset holds the observation after its last action."""

@@ -132,7 +132,11 @@ class Selection:
         found, entries = self.steps.read([self.names[key] for key in keys], episode, row), {}
         for key, (name, entry) in zip(keys, found.items(), strict=True):
             # TorchRL gives rewards and flags a last dimension of 1.
-            is_vector = key[0] == "next" or name in self.steps.metadata._vectors
+            metadata = self.steps.metadata
+            is_outcome = key in (*OUTCOMES, ("next", "reward")) or not metadata._is_saved_buffer
+            is_vector = (key[0] == "next" and is_outcome) or name in metadata._vectors
+            if name in metadata._booleans:
+                entry = entry.astype(bool)
             if is_vector and name not in self.steps.cameras:
                 is_scalar = entry.ndim == row.ndim and entry.dtype != object
                 entry = entry[..., None] if is_scalar else entry
@@ -144,9 +148,12 @@ class Selection:
         entries = self.read([self.keys[name] for name in self.stored], episode, row)
         if self.last_step:
             left = self.steps.lengths[episode] - 1 - row
+            reward = entries.get(("next", "reward"))
             entries |= outcomes(entries, left == 0, left == self._dropped[episode], self.last_step)
             if self._zero_rewards:
                 entries.setdefault(REWARD, np.zeros((len(row), 1), np.float32))
+            if reward is not None and self.steps.metadata._is_saved_buffer:
+                entries["next", "reward"] = reward  # In its own dtype.
         return entries
 
     def labels(self, episode: Ints, row: Ints) -> Entries:

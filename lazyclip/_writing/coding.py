@@ -13,7 +13,7 @@ from lazyclip._codec.encoder import EncoderSetup
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip._writing.columns import Feature
-from lazyclip._writing.pixels import is_never_blended
+from lazyclip._writing.kinds import LABELS
 from lazyclip.errors import UsageError
 
 # A dataset is encoded once and sampled many times, so
@@ -21,6 +21,10 @@ from lazyclip.errors import UsageError
 CRF, KEYFRAME_INTERVAL, PRESET = 20, 4, "medium"
 # Halving the colour's resolution makes sampling faster. In smaller frames it costs up to 3 dB.
 _FEWEST_PIXELS_TO_SUBSAMPLE = 480 * 640
+
+
+# In a camera's info, where it outlasts LeRobot's tools: its kind, if its name suggests another.
+KIND = "lazyclip.kind"
 
 
 class EncodingOptions(NamedTuple):
@@ -49,18 +53,29 @@ class EncodingOptions(NamedTuple):
             size,
         )
 
-    def crf_of(self, camera: str) -> int | None:
-        """Labels, and depth that a source keeps in 8 bits, are video that stays exact."""
-        return None if is_never_blended(camera) else self.crf
+    def crf_of(self, feature: Feature) -> int | None:
+        return None if feature.detail == LABELS else self.crf
 
-    def setup(self, camera: str, feature: Feature) -> EncoderSetup:
+    def setup(self, feature: Feature) -> EncoderSetup:
         picture = Picture(feature.shape[0], feature.shape[1], feature.shape[2])
-        crf, interval = self.crf_of(camera), self.keyframe_interval
+        crf, interval = self.crf_of(feature), self.keyframe_interval
         small = picture.height * picture.width < _FEWEST_PIXELS_TO_SUBSAMPLE
         preset = None if crf is None else PRESET
         return EncoderSetup(
             "h264", crf, interval, picture, live=False, full_chroma=small, x264_preset=preset
         )
+
+
+def h264_info(pixel_format: str, keyframe_interval: int, crf: int | None) -> dict[str, Any]:
+    """What info.json says of a camera's encoder. LeRobot's tools set their own up by it."""
+    return {
+        "video.codec": "h264",
+        # They refuse RGB and gray, even to copy packets. Decoders go by the stream, not by this.
+        "video.pix_fmt": pixel_format if pixel_format in ("yuv420p", "yuvj420p") else "yuv444p",
+        "video.g": keyframe_interval,
+        "video.crf": crf or 0,
+        "video.extra_options": {"bf": 0},  # Or what they encode could not be joined to ours.
+    }
 
 
 def encode_depth(frame: np.ndarray) -> bytes:

@@ -10,10 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyclip._io import files
-from lazyclip._writing.episode import ACTION, CAMERAS, OBSERVATION, OUTCOMES, STATE, Episode
+from lazyclip._writing.episode import (
+    ACTION,
+    CAMERAS,
+    OBSERVATION,
+    OUTCOMES,
+    STATE,
+    Episode,
+    column_name,
+)
 from lazyclip.errors import InvalidVideoError, UsageError
 
 VIDEO, DEPTH, NUMBERS, TEXT = "video", "depth", "numbers", "text"
+BOOLEAN = "bool"  # Stored as uint8, as LeRobot's trainer fails on a policy's input that is bool.
 _MOST_AXES = 5
 
 
@@ -21,9 +30,10 @@ class Feature(NamedTuple):
     kind: str
     dtype: str
     shape: tuple[int, ...]  # Of one row. A frame's is (height, width, channels).
+    detail: str = ""  # The kind of a video, the unit of depth, or BOOLEAN.
 
     def __str__(self) -> str:
-        return f"{self.dtype} {list(self.shape)}"
+        return f"{self.dtype} {list(self.shape)} ({self.detail})"
 
 
 Schema = tuple[tuple[str, Feature], ...]
@@ -34,7 +44,8 @@ def chosen(option: str, asked: Sequence[str], names: Iterable[str]) -> list[str]
     names = list(names)
     found = []
     for short in [asked] if isinstance(asked, str) else asked:
-        full = [prefix + short for prefix in ("", OBSERVATION, CAMERAS) if prefix + short in names]
+        spellings = [prefix + short for prefix in ("", OBSERVATION, CAMERAS)]
+        full = [name for name in (*spellings, *map(column_name, spellings)) if name in names]
         if not full:
             raise UsageError(f"{option} names {short!r}, but the choices are {', '.join(names)}.")
         found.append(full[0])
@@ -47,11 +58,15 @@ def observed_numbers(episode: Episode) -> list[str]:
 
 
 def usual_state(episode: Episode) -> list[str]:
-    """The source's own state, or else each observation that is a float or a vector of them."""
+    """The source's own state, or else each observation that is a float or a vector of them.
+
+    An instruction's embedding is no state, though Open X datasets keep it among the observations.
+    """
     if STATE in episode.columns:
         return [STATE]
     columns = {name: episode.columns[name] for name in observed_numbers(episode)}
-    return [name for name, v in columns.items() if v.dtype.kind == "f" and v.ndim <= 2]
+    floats = [name for name, v in columns.items() if v.dtype.kind == "f" and v.ndim <= 2]
+    return [name for name in floats if not name.endswith(("embedding", "embeddings", "_emb"))]
 
 
 def displaced(target: str) -> str:
@@ -63,7 +78,8 @@ def join(episode: Episode, target: str, names: Sequence[str]) -> None:
     """Make the state or the action of these columns, side by side."""
     if not names or list(names) == [target]:
         return
-    if lacking := [name for name in names if name not in episode.columns]:
+    lacking = [name for name in names if name not in episode.columns]
+    if lacking:
         raise InvalidVideoError(f"it lacks {lacking[0]}")
     rows = episode.length + (episode.has_final and target == STATE)
     parts = [episode.columns[name][:rows].reshape(rows, -1) for name in names]
@@ -86,6 +102,8 @@ def stored(name: str, values: np.ndarray) -> tuple[np.ndarray, Feature]:
             f"{name} is {values.dtype} {list(values.shape[1:])}. A LeRobot column holds real "
             f"numbers, on up to {_MOST_AXES} axes. Convert it, or remove it."
         )
+    if values.dtype == bool and name.startswith(("observation", ACTION)):
+        return values.astype(np.uint8), Feature(NUMBERS, "uint8", values.shape[1:], BOOLEAN)
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
     return values, Feature(NUMBERS, values.dtype.name, values.shape[1:])
 
@@ -107,8 +125,9 @@ def misfits(schemas: Counter[Schema]) -> dict[Schema, str]:
     found = {}
     for usual, _ in votes.most_common(1):
         for schema in schemas:
-            if odd := (own := _essentials(schema)) ^ usual:
-                name = min(odd)[0]
+            own = _essentials(schema)
+            if own != usual:
+                name = min(own ^ usual)[0]
                 here, there = (dict(side).get(name, "absent") for side in (own, usual))
                 found[schema] = f"{name} is {here} here, but {there} in other episodes"
     return found
@@ -133,7 +152,9 @@ def merged(schemas: Sequence[Schema]) -> tuple[dict[str, Feature], list[str]]:
                 dtypes.append("float32")
             rank = max(map(len, shapes))
             shape = tuple(map(max, zip(*(_with_rank(s, rank) for s in shapes), strict=True)))
-            features[name] = Feature(NUMBERS, np.result_type(*dtypes).name, shape)
+            is_boolean = name not in padded and all(one.detail == BOOLEAN for one in found)
+            dtype = np.result_type(*dtypes).name
+            features[name] = Feature(NUMBERS, dtype, shape, BOOLEAN if is_boolean else "")
     return features, padded
 
 

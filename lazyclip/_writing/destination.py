@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import av
 
 from lazyclip._io import paths
 from lazyclip._runtime import files
+from lazyclip._writing.sheet import is_from_dry_run
 from lazyclip.errors import LazyClipError, UsageError, VideoAccessError
 
 WORK = ".lazyclip-unfinished"
@@ -19,7 +20,8 @@ WORK = ".lazyclip-unfinished"
 
 def local_folder(root: paths.PathLike) -> Path:
     """The path of a folder that is absent or empty, or that an earlier run left unfinished."""
-    if paths.is_url(name := paths.absolute(root)):
+    name = paths.absolute(root)
+    if paths.is_url(name):
         raise UsageError(f"{name} is a URL. Write to a local folder, then upload it.")
     folder = Path(name)
     if os.path.lexists(folder) and not folder.is_dir():
@@ -30,21 +32,15 @@ def local_folder(root: paths.PathLike) -> Path:
 
 
 def _refuse_contents(folder: Path) -> None:
-    names = set(os.listdir(folder)) - {WORK, "lost+found", ".DS_Store"} if folder.exists() else ()
+    present = folder.iterdir() if folder.exists() else ()
+    names = {path.name for path in present if not is_from_dry_run(path)}
+    names -= {WORK, "lost+found", ".DS_Store"}
     if names:
         held = "a finished dataset" if (folder / "meta/info.json").exists() else repr(min(names))
         raise UsageError(
             f"{folder} already holds {held}, and nothing is overwritten. Choose a new or empty "
             "folder."
         )
-
-
-@contextlib.contextmanager
-def writing_alone(folder: Path, lock: Path) -> Iterator[None]:
-    with files.locked(lock, wait=False) as result:
-        if result is files.Lock.BUSY:
-            raise UsageError(f"Another process is writing {folder}. Wait for it, or end it.")
-        yield
 
 
 class Destination:
@@ -57,20 +53,27 @@ class Destination:
         self.report = self.run / "report.json"
 
     @contextlib.contextmanager
-    def claimed(self, *, resumable: bool) -> Iterator[None]:
-        """Keeps other processes out, and explains a failure to write."""
-        if not self.report.exists():
-            _refuse_contents(self.folder)
+    def claimed(self, parts: Collection[str], *, resumable: bool) -> Iterator[None]:
+        """Keeps other processes out, frees work that is not in `parts`, and explains failures."""
+        work = self.folder / WORK
         try:
             self.parts.mkdir(parents=True, exist_ok=True)
-            with writing_alone(self.folder, self.folder / WORK / "lock"):
+            with files.locked(work / "lock", wait=False) as lock:
+                if lock is files.Lock.BUSY:
+                    raise UsageError(
+                        f"Another process is writing {self.folder}. Wait for it, or end it."
+                    )
                 try:
+                    if not self.report.exists():
+                        _refuse_contents(self.folder)
+                    self._free_abandoned(set(parts))
                     yield
                 except BaseException:
-                    if not (resumable and (self.run.exists() or any(self.parts.iterdir()))):
-                        shutil.rmtree(self.folder / WORK, ignore_errors=True)
+                    has_work = any(work.glob("*/*"))
+                    if not (resumable and has_work):
+                        shutil.rmtree(work, ignore_errors=True)
                     raise
-            shutil.rmtree(self.folder / WORK, ignore_errors=True)
+            shutil.rmtree(work, ignore_errors=True)
         except LazyClipError:
             raise
         except (OSError, av.FFmpegError) as error:
@@ -80,9 +83,19 @@ class Destination:
                 f"correct that, and {again}."
             ) from error
 
+    def _free_abandoned(self, wanted: set[str]) -> None:
+        """What a run with other settings or sources left would only take this one's room."""
+        for path in self.parts.parent.iterdir():
+            if path.is_dir() and path not in (self.parts, self.run):
+                shutil.rmtree(path)
+        for path in self.parts.iterdir():
+            if path.name not in wanted:
+                path.unlink()
+
     def publish(self) -> None:
         """Move the dataset into place, `meta` last, since that is what makes it one."""
         for path in sorted(self.staged.iterdir(), key=lambda path: path.name == "meta"):
-            if os.path.lexists(self.folder / path.name):
-                raise UsageError(f"{self.folder / path.name} is in the way. Move it, and retry.")
-            os.rename(path, self.folder / path.name)
+            target = self.folder / path.name
+            if os.path.lexists(target) and not is_from_dry_run(target):
+                raise UsageError(f"{target} is in the way. Move it, and retry.")
+            os.replace(path, target)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazyclip.errors import InvalidVideoError
+from lazyclip._writing.kinds import COLOUR
+from lazyclip.errors import InvalidVideoError, printable
 
 OBSERVATION = "observation."
 CAMERAS = "observation.images."
@@ -38,9 +39,11 @@ class FrameReader(NamedTuple):
 
     length: int
     read: Callable[[int, int], np.ndarray]
+    kind: str = COLOUR
+    unit: str = ""  # Of depth.
 
     def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> FrameReader:
-        return FrameReader(self.length, lambda start, stop: change(self.read(start, stop)))
+        return self._replace(read=lambda start, stop: change(self.read(start, stop)))
 
 
 @dataclass
@@ -57,6 +60,12 @@ class Episode:
     tasks: str | list[str] = ""  # One for the episode, or one for each step.
     labels: dict[str, list[str]] = field(default_factory=dict)  # Of the elements of a column.
     notes: list[str] = field(default_factory=list)
+    # What became of each array and attribute, by its name in the source.
+    mapping: dict[str, str] = field(default_factory=dict)
+    # The heights and widths of the source's frames. Columns of such a size are changed with them.
+    sizes: set[tuple[int, ...]] = field(default_factory=set)
+    # For a camera that was a stack: the first stack's older frames, unless all are alike.
+    leads: dict[str, np.ndarray] = field(default_factory=dict)
 
     def step_tasks(self) -> list[str]:
         return [self.tasks] * self.length if isinstance(self.tasks, str) else self.tasks
@@ -80,6 +89,7 @@ class Entry(NamedTuple):
     load: Callable[[], Episode]
     splits: tuple[str, ...] = ()
     fault: str = ""  # Why it can't be read, where that is known beforehand.
+    fps: float | None = None  # If the source states it.
 
 
 def camera_name(name: str) -> str:
@@ -88,7 +98,10 @@ def camera_name(name: str) -> str:
 
 
 def column_name(name: str, is_text: bool = False) -> str:
-    """`name`, unless LeRobot would take it for one of its own columns or for a policy's input."""
+    """`name`, unless LeRobot would take it for its own column, a policy's input or a camera."""
+    name = printable(name)
     if name in (*BOOKKEEPING, "task", "language_persistent", "language_events"):
         return f"source.{name}"
-    return f"text.{name}" if is_text and name.startswith(("observation", ACTION)) else name
+    if is_text:
+        return f"text.{name}" if name.startswith(("observation", ACTION)) else name
+    return name.replace("image", "img")

@@ -13,23 +13,29 @@ from lazyclip._io import files
 from lazyclip._lerobot import statistics
 from lazyclip._lerobot.metadata import EXTENSION_PATH, EXTENSION_VERSION
 from lazyclip._runtime.files import drafting
-from lazyclip._writing.coding import EncodingOptions
-from lazyclip._writing.columns import DEPTH, NUMBERS, VIDEO, Feature
-from lazyclip._writing.episode import BOOKKEEPING, Keys
+from lazyclip._writing.coding import KIND, EncodingOptions, h264_info
+from lazyclip._writing.columns import BOOLEAN, DEPTH, NUMBERS, VIDEO, Feature
+from lazyclip._writing.episode import BOOKKEEPING
+from lazyclip._writing.kinds import kind_of
 from lazyclip._writing.plan import DATA_PATH, FILE_MEGABYTES, FILES_PER_CHUNK, VIDEO_PATH, FilePlan
 
 
 def write_meta(
-    root: Path, plan: FilePlan, options: EncodingOptions, totals: Sequence[Path], keys: Keys | None
+    root: Path, plan: FilePlan, options: EncodingOptions, totals: Sequence[Path]
 ) -> None:
     """`totals` has a file for each group, of what `Packer.pack` returned."""
-    extension = {
+    extension: dict[str, Any] = {
         "version": EXTENSION_VERSION,
         "splits": plan.splits,
         "final_frames": plan.has_finals,
         "vectors": [name for name, f in plan.of_kind(NUMBERS).items() if f.shape == (1,)],
-        "keys": keys or {},
+        "keys": plan.saved.keys,
     }
+    optional = {
+        "booleans": [name for name, f in plan.features.items() if f.detail == BOOLEAN],
+        "frames": {name: frames._asdict() for name, frames in plan.saved.frames.items()},
+    }
+    extension |= {name: value for name, value in optional.items() if value}
     write_json(root / EXTENSION_PATH, extension, None)
     write_json(root / "meta/stats.json", _statistics(plan, totals))
     _write_tasks(root / "meta/tasks.parquet", list(plan.tasks))
@@ -86,20 +92,20 @@ def _feature(
     height, width, _ = feature.shape
     axes = ["height", "width", "channels"]
     if feature.kind == DEPTH:
-        depth = {"is_depth_map": True}  # No source states the unit.
+        depth = {"is_depth_map": True, "depth_unit": feature.detail}
         return {"dtype": "image", "shape": feature.shape, "names": axes, "info": depth}
+    pixel_format = options.setup(feature).decoded_format
     info = {
         "video.height": height,
         "video.width": width,
-        "video.codec": "h264",
-        "video.pix_fmt": options.setup(name, feature).decoded_format,
         "video.fps": _plain(options),
         "video.channels": 3,
-        "video.g": options.keyframe_interval,
-        "video.crf": options.crf_of(name) or 0,
         "is_depth_map": False,
         "has_audio": False,
+        **h264_info(pixel_format, options.keyframe_interval, options.crf_of(feature)),
     }
+    if feature.detail != kind_of(name, feature.shape, np.dtype(np.uint8), is_camera=True):
+        info[KIND] = feature.detail
     return {"dtype": "video", "shape": [height, width, 3], "names": axes, "info": info}
 
 
@@ -108,7 +114,7 @@ def _info(plan: FilePlan, options: EncodingOptions) -> dict[str, Any]:
     splits = plan.splits or {"train": list(range(len(plan.members)))}
     return {
         "codebase_version": "v3.0",
-        "robot_type": None,
+        "robot_type": plan.saved.robot_type,
         "total_episodes": len(plan.members),
         "total_frames": plan.rows,
         "total_tasks": len(plan.tasks),

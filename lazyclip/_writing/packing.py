@@ -16,6 +16,7 @@ import numpy as np
 from lazyclip._io import files
 from lazyclip._lerobot import statistics
 from lazyclip._lerobot.metadata import HAS_FINAL
+from lazyclip._lerobot.saved_frames import LEAD
 from lazyclip._runtime.files import drafting
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
@@ -41,6 +42,7 @@ class Packer:
         self._pa = files.arrow()
         self._episodes: dict[str, list[Any]] = defaultdict(list)
         self._finals: dict[str, list[Any]] = defaultdict(list)
+        self._leads: dict[str, list[bytes | None]] = defaultdict(list)
         self._moments: dict[str, statistics.Statistics] = {}
         self._samples: dict[str, list[np.ndarray]] = defaultdict(list)
 
@@ -73,11 +75,11 @@ class Packer:
 
     def _check(self, member: Member, videos: dict[str, Video], first: int) -> list[float]:
         """For each video, the sum of the mean squared errors of the episode's rows."""
-        errors, interval = [], self._options.keyframe_interval
+        errors = []
         with self._part(member) as part:
             for name, written in videos.items():
                 what = f"{name} of {member.source}"
-                error = video.check(what, written, first, part.samples(name), interval)
+                error = video.check(what, written, first, part.samples(name))
                 errors.append(error * member.summary.length)
         return errors
 
@@ -93,7 +95,7 @@ class Packer:
         with ExitStack() as stack:
             muxers, rate = {}, self._options.rate
             for name, path in paths.items():
-                setup = self._options.setup(name, self._plan.features[name])
+                setup = self._options.setup(self._plan.features[name])
                 muxers[name] = stack.enter_context(video.muxing(path, setup, rate, 1 / rate))
             for member in self._members:
                 with self._part(member) as part:
@@ -107,6 +109,8 @@ class Packer:
             for member, first in zip(self._members, firsts, strict=False):
                 self._list(member, first)
                 with self._part(member) as part:
+                    for name in self._plan.stacks:
+                        self._leads[name].append(part.lead(name))
                     for rows in self._rows(member, part):
                         if table is None:
                             table = self._pa.parquet.ParquetWriter(rows_path, rows.schema)
@@ -210,4 +214,6 @@ class Packer:
         if self._plan.has_finals:
             for name, finals in self._finals.items():
                 arrays[f"lazyclip/final/{name}"] = pa.concat_arrays(finals)
+        for name, leads in self._leads.items():
+            arrays[LEAD + name] = pa.array(leads, pa.binary())
         return pa.table(arrays)

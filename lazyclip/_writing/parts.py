@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazyclip._runtime.files import drafting
-from lazyclip._writing import columns, pixels, video
+from lazyclip._writing import columns, kinds, pixels, video
 from lazyclip._writing.coding import EncodingOptions, encode_depth
 from lazyclip._writing.columns import DEPTH, TEXT, VIDEO, Feature, Schema
-from lazyclip._writing.episode import Episode, FrameReader
-from lazyclip.errors import InvalidVideoError
+from lazyclip._writing.episode import Episode
+from lazyclip.errors import InvalidVideoError, printable
 
-VERSION = 2
+VERSION = 3
 
 
 class Summary(NamedTuple):
@@ -30,39 +31,43 @@ class Summary(NamedTuple):
     tasks: list[str]  # Each once, in order.
     labels: dict[str, list[str]]
     notes: list[str]
+    mapping: dict[str, str]
     largest_bytes: int  # Of what it adds to any one file.
 
 
 def summary_from(fields: list[Any]) -> Summary:
     """Undo what JSON does to a `Summary`."""
     summary = Summary(*fields)
-    schema = [(name, Feature(f[0], f[1], tuple(f[2]))) for name, f in summary.schema]
+    schema = [(name, Feature(f[0], f[1], tuple(f[2]), f[3])) for name, f in summary.schema]
     return summary._replace(schema=tuple(schema))
 
 
 class _CameraEncoder:
-    def __init__(
-        self, name: str, frames: FrameReader, options: EncodingOptions, threads: int
-    ) -> None:
-        self._name, self._frames, self._size = name, frames, options.size
+    def __init__(self, name: str, episode: Episode, options: EncodingOptions, threads: int) -> None:
+        frames = episode.cameras[name]
+        self._name, self._frames = name, frames
         self.first = frames.read(0, 1)
         height, width, channels = self.first.shape[1:]
-        kind = VIDEO if self.first.dtype == np.uint8 else DEPTH
-        shape = (*(options.size or (height, width)), channels)
-        self.feature = Feature(kind, self.first.dtype.name, shape)
+        self._size = options.size or (height, width)
+        kind, shape = DEPTH if frames.unit else VIDEO, (*self._size, channels)
+        self.feature = Feature(kind, self.first.dtype.name, shape, frames.unit or frames.kind)
         self._encoder = None
         if kind == VIDEO:
-            self._encoder = video.ClipEncoder(options.setup(name, self.feature), threads)
-        exact = kind == DEPTH or options.crf_of(name) is None
+            # With a keyframe after the last row too, LeRobot's tools cut without encoding again.
+            setup = options.setup(self.feature)
+            self._encoder = video.ClipEncoder(setup, threads, keyframes=[episode.length])
+        exact = kind == DEPTH or options.crf_of(self.feature) is None
         self.sampler = video.Sampler(frames.length, shape, self.first.dtype, exact)
         self.blocks: list[list[tuple[int, bool]]] = []  # The size and flag of each packet.
+
+    def resized(self, block: np.ndarray) -> np.ndarray:
+        return pixels.resized(block, self._size, blend=self._frames.kind == kinds.COLOUR)
 
     def encode(self, start: int, stop: int) -> bytes:
         block = self._frames.read(start, stop)
         if (block.shape, block.dtype) != ((stop - start, *self.first.shape[1:]), self.first.dtype):
             raise InvalidVideoError(f"the frames of {self._name} change in size or kind")
-        if self._size:
-            block = pixels.resized(block, self._size, not pixels.is_never_blended(self._name))
+        block = self.resized(block)
         self.sampler.take(block)
         if self._encoder:
             packets = self._encoder.encode(block, stop == self._frames.length)
@@ -82,9 +87,7 @@ def write_part(
     """`advance` gets the share of the episode that each block is."""
     episode.check()
     rows = episode.length + episode.has_final
-    cameras = {
-        name: _CameraEncoder(name, f, options, threads) for name, f in episode.cameras.items()
-    }
+    cameras = {name: _CameraEncoder(name, episode, options, threads) for name in episode.cameras}
     features = {name: camera.feature for name, camera in cameras.items()}
     step = pixels.block_length(sum(camera.first.nbytes for camera in cameras.values()))
     with drafting(path) as draft, zipfile.ZipFile(draft, "w") as archive:
@@ -98,7 +101,7 @@ def write_part(
             for name, camera in cameras.items():
                 archive.writestr(f"frames/{name}/{number}", camera.encode(start, stop))
             advance((stop - start) / rows)
-        tasks = episode.step_tasks()
+        tasks = list(map(printable, episode.step_tasks()))
         details: dict[str, Any] = {"tasks": tasks, "text": {}, "blocks": {}, "checksums": {}}
         sizes = {"table": 0}
         for name, camera in cameras.items():
@@ -107,11 +110,16 @@ def write_part(
             details["blocks"][name] = camera.blocks
             file = name if camera.feature.kind == VIDEO else "table"
             sizes[file] = sizes.get(file, 0) + sum(n for block in camera.blocks for n, _ in block)
+        for name, lead in episode.leads.items():
+            archive.writestr(f"lead/{name}", zlib.compress(cameras[name].resized(lead).tobytes()))
         for name, given in episode.columns.items():
+            height = kinds.height_axis(given.shape[1:], episode.sizes)
+            if options.size and height is not None:
+                given = pixels.nearest(given, 1 + height, options.size)
             values, features[name] = columns.stored(name, given)
             sizes["table"] += values.nbytes
             if features[name].kind == TEXT:
-                details["text"][name] = values.tolist()
+                details["text"][name] = list(map(printable, values))
             else:
                 put(f"values/{name}", values)
         summary = Summary(
@@ -120,7 +128,8 @@ def write_part(
             tuple(features.items()),
             list(dict.fromkeys(tasks)),
             episode.labels,
-            episode.notes,
+            list(dict.fromkeys(episode.notes)),
+            episode.mapping,
             max(sizes.values()),
         )
         archive.writestr("details", json.dumps(details))
@@ -153,8 +162,14 @@ class EncodedEpisode:
         except KeyError:
             return None
 
-    def samples(self, camera: str) -> video.Samples:
-        return video.Samples(self.values(camera), self.checksums[camera])
+    def lead(self, camera: str) -> bytes | None:
+        try:
+            return self._archive.read(f"lead/{camera}")
+        except KeyError:
+            return None
+
+    def samples(self, camera: str) -> video.SourceSamples:
+        return video.SourceSamples(self.values(camera), self.checksums[camera])
 
     def packets(self, camera: str) -> Iterator[video.Packet]:
         for number, block in enumerate(self._blocks[camera]):

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lazyclip._lerobot.saved_frames import SavedFrames
 from lazyclip._writing import columns
 from lazyclip._writing.columns import DEPTH, VIDEO, Feature
+from lazyclip._writing.episode import Keys
 from lazyclip._writing.parts import Summary
 
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
@@ -29,9 +31,18 @@ class Member(NamedTuple):
     summary: Summary
 
 
+class SavedBuffer(NamedTuple):
+    """What is known of the buffer that a dataset is saved from."""
+
+    keys: Keys
+    frames: dict[str, SavedFrames]
+    robot_type: str | None = None
+
+
 class FilePlan:
-    def __init__(self, members: Sequence[Member]) -> None:
-        self.members = members
+    def __init__(self, members: Sequence[Member], saved: SavedBuffer | None) -> None:
+        self.members, self.saved = members, saved or SavedBuffer({}, {})
+        self.stacks = [name for name, frames in self.saved.frames.items() if frames.depth > 1]
         summaries = [member.summary for member in members]
         self.features, self.padded = columns.merged([*dict.fromkeys(s.schema for s in summaries)])
         self.labels = summaries[0].labels

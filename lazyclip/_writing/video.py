@@ -1,6 +1,6 @@
 """Encodes video, and checks by decoding that it shows the source's frames.
 
-The source is read only once, so the check goes by `Samples` taken while encoding.
+The source is read only once, so the check goes by `SourceSamples` taken while encoding.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ from lazyclip.errors import DamagedVideoError
 FEWEST_PROBES_PER_FRAME, _PROBES_PER_CLIP = 32, 8192
 _PROBES_PER_VERDICT = 2048
 _FEWEST_COMPARED = 16
+# The ticks to a second of the videos that LeRobot's tools cut. They can join only those that agree.
+_CUT_TIMESCALE = 90_000
 _OWN, _BEFORE, _AFTER = range(3)
 _SIDES = np.array([0, -1, 1])
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -84,12 +86,23 @@ class Muxer:
         self._time += ticks
 
 
+def fits_cut_timescale(rate: Fraction) -> bool:
+    return (_CUT_TIMESCALE / rate).denominator == 1
+
+
 @contextmanager
 def muxing(
-    path: Path, setup: EncoderSetup, rate: Fraction, tick: Fraction, container: str = "mp4"
+    path: Path,
+    setup: EncoderSetup,
+    rate: Fraction,
+    tick: Fraction,
+    container: str = "mp4",
+    in_dataset: bool = True,
 ) -> Iterator[Muxer]:
     # With its tables in front, a reader over HTTP finds them in its first request.
     options = {"movflags": "+faststart"} if container in ("mp4", "mov") else {}
+    if container == "mp4" and fits_cut_timescale(rate) and in_dataset:
+        options["video_track_timescale"] = str(_CUT_TIMESCALE)
     with av.open(f"file:{path}", "w", container, options=options) as output:
         yield Muxer(output, setup, rate, tick)
 
@@ -111,7 +124,7 @@ def _probe(block: np.ndarray, rows: np.ndarray, places: np.ndarray, sides: int) 
     return block[np.arange(len(block))[:, None, None], down, across]
 
 
-class Samples(NamedTuple):
+class SourceSamples(NamedTuple):
     """What is remembered of a clip's source frames."""
 
     # `[frames, sides, P, C]`: each frame at its own places, and if lossy at its neighbours' too.
@@ -125,7 +138,7 @@ class Sampler:
         self._places, self._exact, self._count = _places(frames, height * width), exact, 0
         self._sides = 1 if exact else len(_SIDES)
         probes = np.empty((frames, self._sides, self._places.shape[1], channels), dtype)
-        self.samples = Samples(probes, [])
+        self.samples = SourceSamples(probes, [])
 
     def take(self, block: np.ndarray) -> None:
         rows = self._count + np.arange(len(block))
@@ -170,19 +183,19 @@ def _blocks(video: Video, first: int, rows: np.ndarray) -> Iterator[tuple[np.nda
         yield some, read_frames(video, first + some)
 
 
-def compared_rows(count: int, keyframe_interval: int) -> tuple[np.ndarray, np.ndarray]:
+def compared_rows(count: int, keyframes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of a lossy clip to compare, and how many rows each stands for.
 
     Turning a frame into RGB costs more than decoding it. The last frame of a group depends on all
     the others, so with each of those and a sample of the rest, every frame is still decoded.
     """
     chance = np.full(count, min(1, max(1 / 16, _FEWEST_COMPARED / count)))
-    chance[keyframe_interval - 1 :: keyframe_interval] = chance[-1] = 1
+    chance[keyframes[(keyframes > 0) & (keyframes < count)] - 1] = chance[-1] = 1
     rows = np.flatnonzero(np.random.default_rng(count).random(count) < chance)
     return rows, 1 / chance[rows]
 
 
-def check(name: str, video: Video, first: int, samples: Samples, keyframe_interval: int) -> float:
+def check(name: str, video: Video, first: int, samples: SourceSamples) -> float:
     """Refuse a clip, from frame `first` on, that is not its source's. Returns its squared error."""
     count, sides, per_frame, channels = samples.probes.shape
     if samples.checksums:
@@ -192,7 +205,7 @@ def check(name: str, video: Video, first: int, samples: Samples, keyframe_interv
         return 0.0
     picture = video.index.picture
     places = _places(count, picture.height * picture.width)
-    rows, weights = compared_rows(count, keyframe_interval)
+    rows, weights = compared_rows(count, video.index.entry_frames.astype(np.int64) - first)
     blocks = _blocks(video, first, rows)
     found = np.concatenate([_probe(block, some, places, sides) for some, block in blocks])
     # Judged a stretch at a time, so that a fault in one part of a long video is not averaged away.

@@ -22,13 +22,13 @@ from lazyclip._io.progress import progress
 from lazyclip._lerobot.layout import read_layout
 from lazyclip._runtime.files import drafting
 from lazyclip._runtime.threads import default_threads, run_all
-from lazyclip._writing import columns, meta, parts, sheet
+from lazyclip._writing import caveats, columns, meta, parts, sheet
 from lazyclip._writing.coding import EncodingOptions
 from lazyclip._writing.destination import Destination
-from lazyclip._writing.episode import Entry, Keys
+from lazyclip._writing.episode import Entry
 from lazyclip._writing.packing import Packer
-from lazyclip._writing.plan import FilePlan, Member
-from lazyclip.errors import InvalidVideoError, VideoAccessError
+from lazyclip._writing.plan import FilePlan, Member, SavedBuffer
+from lazyclip.errors import InvalidVideoError, VideoAccessError, printable
 
 NO_STATE = (
     "No observation is a vector of floats, so the dataset has no observation.state, which "
@@ -52,6 +52,7 @@ class DatasetReport:
         notes: What else the user should know. Each was also given as a `LazyClipWarning`.
         state: The columns that make `observation.state`.
         action: The columns that make `action`.
+        mapping: What became of each array and attribute of the source, or why it was left out.
     """
 
     root: str
@@ -64,6 +65,7 @@ class DatasetReport:
     notes: list[str]
     state: list[str] = field(default_factory=list)
     action: list[str] = field(default_factory=list)
+    mapping: dict[str, str] = field(default_factory=dict)
 
 
 def refuse_faults(faults: dict[str, str]) -> None:
@@ -114,7 +116,7 @@ def write_dataset(
     *,
     recipe: object = None,
     skip_damaged: bool = False,
-    keys: Keys | None = None,
+    saved: SavedBuffer | None = None,
     approve: Callable[[], object] = lambda: None,
 ) -> DatasetReport:
     """Write the `entries` to `folder`, in order.
@@ -125,17 +127,19 @@ def write_dataset(
     settings = (parts.VERSION, av.__version__, options, recipe)
     names = [_digest(settings, entry.name, entry.stamp) for entry in entries]
     destination = Destination(folder, _digest(names, [entry.splits for entry in entries]))
-    with destination.claimed(resumable=recipe is not None):
+    with destination.claimed(names, resumable=recipe is not None):
         if not destination.report.exists():
             found, faults = _encoded(destination, entries, names, options, skip_damaged)
-            written = [entry for entry in entries if entry.name not in faults]
+            written = sheet.shown([entry for entry in entries if entry.name not in faults])
             sheet.write_sheet(destination.staged / sheet.NAME, written, options.size)
             approve()
-            plan = FilePlan(_members(entries, names, found))
+            plan = FilePlan(_members(entries, names, found), saved)
             totals = _pack(destination, plan, options)
-            meta.write_meta(destination.staged, plan, options, totals, keys)
+            meta.write_meta(destination.staged, plan, options, totals)
             read_layout(destination.staged).raise_faults()
-            meta.write_json(destination.report, asdict(_report(destination, plan, totals, faults)))
+            meta.write_json(
+                destination.report, asdict(_report(destination, plan, options, totals, faults))
+            )
         report = DatasetReport(
             **json.loads(destination.report.read_bytes()) | {"root": str(folder)}
         )
@@ -155,13 +159,14 @@ def _encoded(
 
     def compact(summary: parts.Summary) -> parts.Summary:
         """Most episodes have equal schemas, which memory should hold once."""
-        alike = {name: getattr(summary, name) for name in ("schema", "labels", "notes")}
+        alike = {name: getattr(summary, name) for name in ("schema", "labels", "notes", "mapping")}
         return summary._replace(**{n: shared.setdefault(repr(v), v) for n, v in alike.items()})
 
     def encode(position: int) -> parts.Summary | str:
         entry, path = entries[position], destination.parts / names[position]
         try:
-            if summary := parts.read_summary(path):
+            summary = parts.read_summary(path)
+            if summary:
                 advance(1)
                 return compact(summary)
             return entry.fault or compact(
@@ -200,7 +205,7 @@ def _members(
     row = 0
     for entry, name, summary in zip(entries, names, summaries, strict=True):
         if summary:
-            source = entry.name.encode(errors="backslashreplace").decode()
+            source = printable(entry.name)
             members.append(Member(len(members), row, source, name, entry.splits, summary))
             row += summary.length
     return members
@@ -232,26 +237,34 @@ def _pack(destination: Destination, plan: FilePlan, options: EncodingOptions) ->
     return totals
 
 
+def gathered(episodes: Sequence[Any]) -> tuple[list[str], dict[str, str]]:
+    """The notes and the mapping of some episodes, or of their summaries."""
+    noted = Counter(note for episode in episodes for note in dict.fromkeys(episode.notes))
+    notes = [
+        note if count == len(episodes) else f"{note} ({count:,} of {len(episodes):,} episodes)"
+        for note, count in noted.items()
+    ]
+    fates: dict[str, dict[str, None]] = {}
+    for episode in episodes:
+        for origin, fate in episode.mapping.items():
+            fates.setdefault(origin, {})[fate] = None
+    return notes, {origin: "; or ".join(each) for origin, each in fates.items()}
+
+
 def _report(
-    destination: Destination, plan: FilePlan, totals: list[Path], faults: dict[str, str]
+    destination: Destination,
+    plan: FilePlan,
+    options: EncodingOptions,
+    totals: list[Path],
+    faults: dict[str, str],
 ) -> DatasetReport:
     errors = dict.fromkeys(plan.of_kind(columns.VIDEO), 0.0)
     for path in totals:
         with np.load(path) as group:
             errors = {name: error + float(group[f"{name}/error"]) for name, error in errors.items()}
     count = len(plan.members)
-    noted = Counter(note for member in plan.members for note in member.summary.notes)
-    notes = [note + f" ({n:,} of {count:,} episodes)" * (n < count) for note, n in noted.items()]
-    if plan.padded:
-        notes.append(
-            f"Some episodes lack {', '.join(plan.padded)}, or have fewer values there than "
-            "others. NaN stands in for those values."
-        )
-    if depths := plan.of_kind(columns.DEPTH):
-        notes.append(
-            f"LeRobot offers depth ({', '.join(depths)}) to a policy as a camera, but ACT takes "
-            "only RGB. To train it, name its inputs with --policy.input_features."
-        )
+    notes, mapping = gathered([member.summary for member in plan.members])
+    notes += caveats.of_dataset(plan, options.rate)
     return DatasetReport(
         str(destination.folder),
         count,
@@ -264,6 +277,7 @@ def _report(
         plan.splits,
         faults,
         notes,
+        mapping=mapping,
     )
 
 

@@ -1,8 +1,8 @@
 """Convert HDF5, RLDS, Zarr or Minari episodes to a LeRobot dataset with video.
 
 It knows robomimic, LIBERO, ALOHA, RoboTwin, RLDS, the Zarr of Diffusion Policy and UMI, and
-Minari. Pixels and rows are kept as stored, unless an option corrects them. The source is never
-touched; run the same command again to resume.
+Minari. By default each gives what its own loader gives a policy. Start with --dry-run. The source
+is never touched; run the same command again to resume.
 """
 
 from __future__ import annotations
@@ -23,11 +23,10 @@ from lazyclip._importers.rlds import LAST_STEPS
 from lazyclip._lerobot.dataset import Dataset
 from lazyclip._lerobot.metadata import EXTENSION_PATH, LeRobotMetadata
 from lazyclip._runtime.threads import run_all
-from lazyclip._writing import sheet
+from lazyclip._writing import kinds, sheet
 from lazyclip._writing.episode import CAMERAS
-from lazyclip._writing.pixels import is_never_blended
 from lazyclip.cli import targets
-from lazyclip.cli.units import per_second, size_text
+from lazyclip.cli.units import per_second, print_table, size_text
 
 _EPISODES_TIMED, _BATCH = 16, 32
 _LONGEST_LIST_SHOWN = 1000
@@ -48,16 +47,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="the dataset's file or folder")
     add("dest", metavar="DEST", help="a new or empty folder")
     add("--fps", type=float, help="steps per second; required unless the source states it")
-    add("--lossless", action="store_true", help="keep every pixel exact; depth always is")
+    add("--lossless", action="store_true", help="keep every pixel exact")
     targets.add_encoding(parser)
     add("--cameras", nargs="+", metavar="NAME", help="keep only these cameras")
     add("--episodes", type=_ranges, metavar="0-9,15", help="keep only these, counted from 0")
     add("--state", nargs="+", metavar="COLUMN", help="the columns of observation.state")
     add("--action", nargs="+", metavar="COLUMN", help="the columns of action")
     add("--task", metavar="TEXT", help="the instruction, in place of the source's")
-    add("--flip", action="store_true", help="correct frames that are upside down")
-    add("--swap-red-blue", action="store_true", help="correct exchanged red and blue")
-    add("--shift-rows", action="store_true", help="pair each observation with the next action")
+    add("--depth", nargs="+", metavar="NAME", help="treat these arrays as depth")
+    add("--labels", nargs="+", metavar="NAME", help="keep these exact, and never blend them")
+    add("--colour", nargs="+", metavar="NAME", help="treat these as ordinary cameras")
+    add("--depth-unit", choices=kinds.DEPTH_UNITS, help="the unit that depth is stored in")
+    add("--flip", action="store_true", help="exchange top and bottom, in place of a default turn")
+    for option, effect in [
+        ("--rotate-180", "turn the frames"),
+        ("--swap-red-blue", "exchange those channels"),
+        ("--shift-rows", "pair each observation with the next row's action"),
+    ]:
+        add(option, action=argparse.BooleanOptionalAction, help=f"{effect}; by default, by format")
     add(
         "--last-step",
         choices=LAST_STEPS,
@@ -65,6 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what the last step of an RLDS episode is: the final observation, or a row",
     )
     add("--skip-damaged", action="store_true", help="leave out episodes that can't be read")
+    add("--fill-absent-chunks", action="store_true", help="read missing chunks as their fill value")
+    add("--dry-run", action="store_true", help="only print the mapping and save a contact sheet")
 
 
 def _speeds(converted: Converted) -> tuple[float, float]:
@@ -103,18 +112,31 @@ def run(arguments: argparse.Namespace) -> int:
         name: value for name, value in vars(arguments).items() if name not in ("command", "run")
     }
     asked["episodes"] = arguments.episodes and chain(*arguments.episodes)
-    report, source, entries = converted = convert(**asked)
-    print(
-        f"Wrote {report.episodes:,} episode(s) and {report.steps:,} steps of {source.format} to "
-        f"{report.root}"
+    report, source, _ = converted = convert(**asked)
+    picture, is_dry = Path(report.root, sheet.NAME), arguments.dry_run
+    print_table([("In the source", "In the dataset"), *report.mapping.items()], left=(0, 1))
+    episodes = f"{report.episodes:,} episode(s)"
+    written = (
+        f"Would write {episodes}" if is_dry else f"Wrote {episodes} and {report.steps:,} steps"
     )
+    print(f"\n{written} of {source.format} to {report.root}")
     print(f"State:   {', '.join(report.state) or 'none'}")
     print(f"Action:  {', '.join(report.action)}")
+    if not is_dry:
+        _print_results(converted, arguments)
+    if picture.exists():
+        print(f"Look at {picture}: are the frames upright, and their colours right?")
+    return 0
+
+
+def _print_results(converted: Converted, arguments: argparse.Namespace) -> None:
+    report, source, entries = converted
+    features = LeRobotMetadata(report.root).features
     for split, episodes in report.splits.items():
         listed = _episodes_argument(report.root, split, episodes)
         print(f"Split:   {split}: --dataset.episodes={listed}")
     for name, psnr in report.psnr.items():
-        exact = arguments.lossless or is_never_blended(name)
+        exact = not features[name]["info"]["video.crf"]
         measured = f"{psnr:.1f} dB PSNR" if math.isfinite(psnr) else "no loss found"
         quality = "exact" if exact else measured
         resized = " at the new size" * bool(arguments.size)
@@ -124,8 +146,6 @@ def run(arguments: argparse.Namespace) -> int:
     change = "for the whole source" if partly else "before"
     ratio = "" if partly else f" ({report.size / before:.3g}x)"
     print(f"Size:    {size_text(before)} {change}, {size_text(report.size)} after{ratio}")
-    if (picture := Path(report.root, sheet.NAME)).exists():
+    if Path(report.root, sheet.NAME).exists():
         old, new = _speeds(converted)
         print(f"Speed:   {old:,.0f} random steps/s before, {new:,.0f} after ({new / old:.2g}x)")
-        print(f"Look at {picture}: are the frames upright, and their colours right?")
-    return 0

@@ -1,22 +1,24 @@
 """Re-encode videos for fast random access, into a new place.
 
-Names, frame counts, order and timestamps are kept and checked. Depth and RGB-coded video stay
-lossless. Other files are copied, so a LeRobot dataset stays one. Only each file's main video
+Names, frame counts, order and timestamps are kept and checked. Depth, labels and lossless video
+stay exact. Other files are copied, so a LeRobot dataset stays one. Only each file's main video
 stream is kept. The source is never touched; run the same command again to resume.
 """
 
 from __future__ import annotations
 
 import argparse
+import filecmp
 import json
 import math
 import os
 import shutil
 import sys
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -25,9 +27,10 @@ from lazyclip._codec.demux import open_container
 from lazyclip._decode.reader import Reader, Request
 from lazyclip._io import paths
 from lazyclip._io.files import read_json
-from lazyclip._io.journal import Journal, identity
+from lazyclip._io.journal import Journal, identity, not_ours, opened
 from lazyclip._io.locate import list_files, open_source, walk
 from lazyclip._io.progress import for_each_file
+from lazyclip._lerobot.depth import details, is_depth
 from lazyclip._lerobot.layout import VideoLayout, read_layout
 from lazyclip._observations import pictures
 from lazyclip._runtime.process import warn_once
@@ -35,9 +38,10 @@ from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 from lazyclip._runtime.threads import default_threads, run_all
 from lazyclip._sources import catalog
 from lazyclip._sources.frame_source import Video
-from lazyclip._writing.coding import CRF
-from lazyclip._writing.pixels import is_never_blended
-from lazyclip._writing.reencode import Recipe, reencode
+from lazyclip._writing import kinds
+from lazyclip._writing.coding import CRF, KIND, h264_info
+from lazyclip._writing.episode import CAMERAS
+from lazyclip._writing.reencode import Recipe, reencode, stays_exact
 from lazyclip._writing.writer import stage
 from lazyclip.cli import targets
 from lazyclip.cli.units import per_second, size_text
@@ -48,6 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a video, a folder or a LeRobot root")
     parser.add_argument("dest", metavar="DEST", help="a folder; for one video, a folder or a file")
     targets.add_encoding(parser)
+    names: Any = {"nargs": "+", "metavar": "NAME"}
+    parser.add_argument("--labels", **names, help="cameras or files to keep exact and unblended")
+    parser.add_argument("--colour", **names, help="ordinary ones, whatever their names suggest")
 
 
 def _destinations(source: str, dest: str) -> tuple[Path, dict[str, Path], dict[Path, Path]]:
@@ -82,7 +89,45 @@ def _copy(path: str, draft: Path) -> None:
         shutil.copyfileobj(original, copy)
 
 
-def _updated_info(layout: VideoLayout, new_root: Path, options: Recipe) -> dict[str, Any]:
+class _Treatment(NamedTuple):
+    """How one video is to be re-encoded."""
+
+    keyframes: set[int]
+    labels: bool
+    exact: bool
+
+
+def _treatments(
+    source: str, videos: dict[str, Video], layouts: Iterable[VideoLayout], stated: kinds.StatedKinds
+) -> dict[str, _Treatment]:
+    """A dataset says which of its cameras are depth or labels. Otherwise only names can."""
+    keyframes: dict[str, set[int]] = defaultdict(set)
+    cameras: dict[str, tuple[str, dict[str, Any]]] = {}
+    for layout in layouts:
+        for camera, clips in layout.clips.items():
+            for clip in clips:
+                # With one at each end, LeRobot's tools can cut an episode out without encoding.
+                keyframes[os.path.realpath(clip.path)] |= {clip.first, clip.first + clip.length}
+                cameras[os.path.realpath(clip.path)] = camera, layout.metadata.features[camera]
+    found, unused = {}, set(stated.by_name)
+    for path, video in videos.items():
+        real, below = os.path.realpath(path), Path(path[len(source) :] or os.path.basename(path))
+        camera, feature = cameras.get(real, (str(below.with_suffix("")), {}))
+        names = {camera, camera.removeprefix(CAMERAS), below.stem, *below.parts}
+        said = [kind for name, kind in stated.by_name.items() if name in names]
+        unused -= names
+        kind = said[0] if said else details(feature).get(KIND) or kinds.suggested_by(camera)
+        labels = is_depth(feature) or kind in (kinds.DEPTH, kinds.LABELS)
+        found[path] = _Treatment(keyframes[real], labels, stays_exact(video.index, labels))
+    if unused:
+        name = min(unused)
+        raise UsageError(f"--{stated.by_name[name]} names {name!r}, which is no camera or file.")
+    return found
+
+
+def _updated_info(
+    layout: VideoLayout, new_root: Path, options: Recipe, exact: Collection[str]
+) -> dict[str, Any]:
     """The dataset's info.json, with each camera described as it is now."""
     info = read_json(layout.metadata.root + targets.INFO)
     for camera, clips in layout.clips.items():
@@ -96,22 +141,22 @@ def _updated_info(layout: VideoLayout, new_root: Path, options: Recipe) -> dict[
             "video.height": size[0],
             "video.width": size[1],
             "video.codec": new.codec.name,
-            "video.pix_fmt": new.codec.pixel_format,
             "video.g": options.keyframe_interval,
-            "video.crf": options.crf,
             "video.preset": None,
             "has_audio": False,
         }
+        crf = None if os.path.realpath(clips[0].path) in exact else options.crf
         for block in filter(None, (feature.get("info"), feature.get("video_info"))):
             block.update({key: value for key, value in now.items() if key in block})
+            if new.codec.name == "h264":
+                block.update(h264_info(new.codec.pixel_format, options.keyframe_interval, crf))
     return info
 
 
 def _reencode_all(
     videos: dict[str, Video],
     where: dict[str, Path],
-    keyframes: dict[str, set[int]],
-    labels: set[str],
+    treatments: dict[str, _Treatment],
     options: Recipe,
     journal: Journal,
 ) -> list[tuple[float, bool] | str]:
@@ -122,13 +167,21 @@ def _reencode_all(
         with open_container(videos[path].source) as container:
             if len(container.streams.video) > 1:
                 warn_once(draft, f"{path} has several video streams. Only the main one is kept.")
-        how: Any = {"keyframes": keyframes[os.path.realpath(path)], "threads": threads}
-        how["labels"] = os.path.realpath(path) in labels
+        keyframes, labels, _ = treatments[path]
+        how: Any = {"keyframes": keyframes, "labels": labels, "threads": threads}
         return reencode(videos[path], draft, where[path].suffix, options, advance=advance, **how)
 
     def convert(path: str) -> tuple[float, bool] | str:
+        index = videos[path].index
+        if index.truncated:
+            return (
+                f"{path} is cut short after {len(index):,} frames, and a copy would hide that. "
+                "Restore it, or keep its whole frames with `ffmpeg -i IN -c copy OUT`."
+            )
+        # So that a lossy or blended copy is not taken for this one.
+        labels = ["labels"] if treatments[path].labels and index.picture.channels == 3 else []
         try:
-            recipe = _recipe(path, videos[path].index.digest.hex(), *options)
+            recipe = _recipe(path, index.digest.hex(), *options, *labels)
             error, made = journal.ensure(where[path], recipe, partial(write, path))
         except LazyClipError as failure:
             return str(failure)
@@ -177,36 +230,37 @@ def run(arguments: argparse.Namespace) -> int:
     found = targets.expand([source])
     folder, where, links = _destinations(source, arguments.dest)
     infos = {root + targets.INFO: read_layout(root) for root in found.datasets}
-    keyframes: dict[str, set[int]] = defaultdict(set)
-    labels: set[str] = set()
     for layout in infos.values():
         layout.raise_faults()
-        for camera in filter(is_never_blended, layout.clips):
-            labels.update(os.path.realpath(clip.path) for clip in layout.clips[camera])
-        for clip in (clip for clips in layout.clips.values() for clip in clips):
-            keyframes[os.path.realpath(clip.path)].add(clip.first)
-
     videos, unopened = targets.open_all(found.videos)
-    journal = Journal(folder)
-    results = _reencode_all(videos, where, keyframes, labels, options, journal)
-    for path in where.keys() - found.videos - infos.keys():
-        journal.ensure(where[path], _recipe(path), partial(_copy, path))
-    for link, target in links.items():
-        if os.path.realpath(link) != os.path.realpath(target):
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(os.path.relpath(target, link.parent))
-    if failures := [*unopened.values(), *(result for result in results if isinstance(result, str))]:
-        for failure in failures:
-            print(f"lazyclip: error: {failure}", file=sys.stderr)
-        print(f"{len(found.videos) - len(failures):,} of {len(found.videos):,} video(s) are done.")
-        return 1
-
-    # Last, so that a dataset which is not complete does not open.
-    for path, layout in infos.items():
-        root = where[path].parent.parent
-        text = json.dumps(_updated_info(layout, root, options), indent=4)
-        journal.ensure(where[path], _recipe(path, *options), partial(Path.write_text, data=text))
-        read_layout(root).raise_faults()
+    stated = kinds.StatedKinds.checked(None, labels=arguments.labels, colour=arguments.colour)
+    treatments = _treatments(source, videos, infos.values(), stated)
+    with opened(folder) as journal:
+        results = _reencode_all(videos, where, treatments, options, journal)
+        for path in sorted(where.keys() - found.videos - infos.keys()):
+            _, made = journal.ensure(where[path], _recipe(path), partial(_copy, path))
+            # A recipe has only the size and the ends of a file, so an edit could go unseen.
+            if not (made or paths.is_url(path) or filecmp.cmp(path, where[path], shallow=False)):
+                raise not_ours(where[path])
+        for link, target in links.items():
+            if os.path.realpath(link) != os.path.realpath(target):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(os.path.relpath(target, link.parent))
+        failures = [*unopened.values(), *(result for result in results if isinstance(result, str))]
+        if failures:
+            for failure in failures:
+                print(f"lazyclip: error: {failure}", file=sys.stderr)
+            done = len(found.videos) - len(failures)
+            print(f"{done:,} of {len(found.videos):,} video(s) are done.")
+            return 1
+        # Last, so that a dataset which is not complete does not open.
+        exact = {os.path.realpath(path) for path, each in treatments.items() if each.exact}
+        for path, layout in infos.items():
+            root = where[path].parent.parent
+            text = json.dumps(_updated_info(layout, root, options, exact), indent=4)
+            write = partial(Path.write_text, data=text)
+            journal.ensure(where[path], _recipe(path, *options), write)
+            read_layout(root).raise_faults()
     errors = [result[0] for result in results if not isinstance(result, str)]
     resumed = sum(not result[1] for result in results)
     print(

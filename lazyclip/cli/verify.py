@@ -1,6 +1,7 @@
 """Decode every frame, check tables against videos, and list all that is wrong.
 
-It also fills the index cache, so that training starts at full speed.
+It also finds NaN and infinity in a dataset's state, actions, rewards and statistics. And it fills
+the index cache, so that training starts at full speed.
 """
 
 from __future__ import annotations
@@ -9,27 +10,22 @@ import argparse
 import warnings
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 
 from lazyclip._decode.driver import play
-from lazyclip._decode.reader import Reader
 from lazyclip._io.progress import progress
 from lazyclip._io.source import is_shortage
-from lazyclip._lerobot.layout import misplaced, read_layout, select, warn_of
-from lazyclip._lerobot.parts import PART_STEPS, PartReader
-from lazyclip._lerobot.selection import Selection
-from lazyclip._lerobot.transitions import observed
 from lazyclip._reference.display import frame_ranges
-from lazyclip._reference.rows import group_rows
 from lazyclip._runtime.threads import run_all
 from lazyclip._sources.frame_source import Video
 from lazyclip.cli import targets
+from lazyclip.cli.verify_tables import check_dataset
 from lazyclip.errors import DamagedVideoError, LazyClipError, VideoChangedError
 
-_CHUNK_FRAMES, _CHUNK_IMAGES = 256, 64
+_CHUNK_FRAMES = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,59 +89,6 @@ def _check_videos(videos: list[Video]) -> Iterator[str]:
             yield f"{video.name} is truncated. Only its first {video.length()} frames are whole."
 
 
-def _culprits(items: list[int], attempt: Callable[[list[int]], object]) -> Iterator[str]:
-    """The errors that `attempt` gives. Halving finds each one without trying every item."""
-    try:
-        attempt(items)
-    except LazyClipError as error:
-        if len(items) == 1:
-            yield str(error)
-        else:
-            yield from _culprits(items[: len(items) // 2], attempt)
-            yield from _culprits(items[len(items) // 2 :], attempt)
-
-
-def _check_dataset(root: str) -> Iterator[str]:
-    try:
-        layout = read_layout(root)
-    except LazyClipError as error:
-        yield str(error)
-        return
-    yield from (str(fault.error) for fault in layout.faults)
-    metadata, pictures = layout.metadata, [c for c in layout.cameras if c not in layout.clips]
-    known = {episode for fault in layout.faults for episode in fault.episodes}
-    timed = PartReader(metadata, [*layout.clips], [*{"timestamp"} & metadata.features.keys()])
-    problems: list[str] = []
-    unreadable = {}
-    for name in ("tasks", "stats", "splits"):
-        try:
-            getattr(metadata, name)
-        except LazyClipError as error:
-            unreadable[name] = str(error)
-    yield from unreadable.values()
-
-    def read(episodes: list[int]) -> None:
-        selection = Selection(metadata, None, shared=False, episodes=episodes, cameras=pictures)
-        steps, following = selection.steps, observed(selection.keys, pictures)
-        steps.load_finals([selection.names[key] for key in following])
-        ended = np.flatnonzero(steps.has_final)
-        for episode, row in (*steps.chunks(), (ended, steps.lengths[ended])):
-            for first in range(0, len(row), _CHUNK_IMAGES):
-                some = slice(first, first + _CHUNK_IMAGES)
-                for camera in pictures:
-                    Reader().read([steps.request(camera, episode[some], row[some])])
-        if "task_index" in steps.names and "tasks" not in unreadable:
-            steps.check_tasks()
-        placed = timed.place(select(metadata, episodes))[1]
-        problems.extend(str(f.error) for f in placed.faults if known.isdisjoint(f.episodes))
-        problems.extend(misplaced(remark) for remark in placed.remarks if remark.doubt)
-        warn_of((remark for remark in placed.remarks if not remark.doubt), placed.episodes)
-
-    for _, places in group_rows(np.cumsum(layout.lengths) // PART_STEPS):
-        yield from _culprits(layout.episodes[places].tolist(), read)
-    yield from problems
-
-
 def run(arguments: argparse.Namespace) -> int:
     paths, datasets = targets.expand(arguments.sources)
     with warnings.catch_warnings():
@@ -154,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
         videos = list(opened.values())
         problems = [*errors.values(), *_check_videos(videos)]
         for root in datasets:
-            problems += _check_dataset(root)
+            problems += check_dataset(root)
     problems = sorted(set(problems))
     for problem in problems:
         print(problem)

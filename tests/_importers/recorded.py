@@ -46,8 +46,8 @@ def vectors(numbers, width, dtype=np.float32):
     return (np.asarray(numbers)[:, None] + np.arange(width) / 10).astype(dtype)
 
 
-def encoded(frame, kind="JPEG"):
-    Image.fromarray(frame).save(file := io.BytesIO(), kind, quality=90)
+def encoded(frame, kind="JPEG", **options):
+    Image.fromarray(frame).save(file := io.BytesIO(), kind, quality=90, **options)
     return file.getvalue()
 
 
@@ -135,18 +135,54 @@ def aloha(folder, lengths=LENGTHS, jpeg=False, depth=False):
 
 
 def robotwin(folder):
+    """The older layout. Its JPEGs went through OpenCV."""
     (folder / "data").mkdir(parents=True)
     (folder / "instructions").mkdir()
     for e, length in enumerate(LENGTHS):
         (folder / f"instructions/episode{e}.json").write_text(json.dumps({"seen": [f"lift {e}"]}))
         with pytest.importorskip("h5py").File(folder / f"data/episode{e}.hdf5", "w") as file:
             n = numbers_of(e, length)
-            file["observation/head_camera/rgb"] = np.array([encoded(f) for f in frames(n)], "S")
+            file["observation/head_camera/rgb"] = np.array(
+                [encoded(f) for f in frames(n)[..., ::-1]], "S"
+            )
             file["observation/head_camera/intrinsic_cv"] = vectors(n, 9).reshape(-1, 3, 3)
             for side, sign in (("left", 1), ("right", -1)):
                 file[f"joint_action/{side}_arm"] = vectors(sign * n, 6, np.float64)
                 file[f"joint_action/{side}_gripper"] = sign * n / 2
             file["pointcloud"] = np.zeros((length, 0))
+    return folder
+
+
+def hdf5(path, arrays, attributes=()):
+    """`attributes` has a dict for the path of each group."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with pytest.importorskip("h5py").File(path, "a") as file:
+        for name, values in arrays.items():
+            file.pop(name, None)
+            file[name] = values
+        for group, values in dict(attributes).items():
+            file.require_group(group).attrs.update(values)
+    return path
+
+
+def newer_robotwin(folder, comment=b"XPL-RGB1"):
+    for e, length in enumerate(LENGTHS):
+        n, shown = numbers_of(e, length), frames(numbers_of(e, length))
+        jpegs = [encoded(f if comment else f[..., ::-1], comment=comment) for f in shown]
+        arrays = {
+            "instructions": json.dumps([f"lift {e}", "raise it"]),
+            "data_format_version": "v1",
+        }
+        arrays |= {"additional_info/frequency": 15, "vision/cam_head/colors": np.array(jpegs, "S")}
+        arrays["vision/cam_head/depths"] = depths(n, np.float64) + 800.1
+        arrays["vision/cam_head/shape"] = [*SIZE, 3]
+        arrays["vision/cam_head/extrinsic_matrix"] = np.eye(4)
+        for group, joints in (("state", vectors(n, 14)), ("action", vectors(n + 1, 14))):
+            parts = ("left_arm", "left_ee", "right_arm", "right_ee")
+            for part, values in zip(parts, np.split(joints, [6, 7, 13], 1), strict=True):
+                arrays[f"{group}/{part}_joint_states"] = values
+            arrays[f"{group}/left_ee_poses"] = vectors(n, 7)
+        hdf5(folder / f"data/episode{e}.hdf5", arrays, {"/": {"source_format": "RoboTwin"}})
     return folder
 
 
@@ -233,7 +269,7 @@ def _field(number, data):
     return _varint(number << 3 | 2) + _varint(len(data)) + data
 
 
-def _record(example):
+def payload(example):
     entries = b""
     for key, values in example.items():
         if isinstance(values, list):
@@ -243,17 +279,22 @@ def _record(example):
         else:
             value = _field(3, _field(1, b"".join(_varint(int(n)) for n in values.ravel())))
         entries += _field(1, _field(1, key.encode()) + _field(2, value))
+    return _field(1, entries)
 
+
+def record(payload):
     def checked(data):
         crc = pytest.importorskip("google_crc32c").value(data)
         return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
-    payload = _field(1, entries)
     return checked(struct.pack("<Q", len(payload))) + checked(payload)
 
 
-def rlds(folder, depth=False, last_reward=0.0):
-    """By the standard: each episode has one more step than actions. Episode 2 is in "val"."""
+def rlds(folder, depth=False, last_reward=0.0, observed=None):
+    """By the standard: each episode has one more step than actions. Episode 2 is in "val".
+
+    `observed(n)` gives arrays to have in place of the state and the instruction.
+    """
 
     def tensor(dtype, *shape, encoding="none"):
         dimensions = {"dimensions": list(map(str, shape))} if shape else {}
@@ -269,6 +310,9 @@ def rlds(folder, depth=False, last_reward=0.0):
     seen |= {"pose": tensor("float64", 2, 2, encoding="zlib"), "tag": tensor("int32")}
     seen |= {"natural_language_instruction": tensor("string")}
     seen |= {"range": image("float32", "1"), "depth": image("uint16", "1")} if depth else {}
+    if observed:
+        del seen["state"], seen["natural_language_instruction"]
+        seen |= {k: tensor(v.dtype.name, *v.shape[1:]) for k, v in observed(np.arange(2)).items()}
     step = group(
         observation=group(**seen),
         action=group(world_vector=tensor("float32", 3), gripper=tensor("bool")),
@@ -294,6 +338,9 @@ def rlds(folder, depth=False, last_reward=0.0):
             "is_last": last,
             "is_terminal": last & (e == 0),
         }
+        if observed:
+            del steps["observation/state"], steps["observation/natural_language_instruction"]
+            steps |= {f"observation/{name}": values for name, values in observed(n).items()}
         if depth:
             as_bytes = depths(n, np.float32)[..., None].view(np.uint8)
             steps["observation/range"] = [encoded(frame, "PNG") for frame in as_bytes]
@@ -301,7 +348,7 @@ def rlds(folder, depth=False, last_reward=0.0):
         constants = {"file_path": [f"run{e}".encode()], "episode_id": np.array([e])}
         example = {f"steps/{key}": value for key, value in steps.items()}
         records.append(
-            _record(example | {f"episode_metadata/{k}": v for k, v in constants.items()})
+            record(payload(example | {f"episode_metadata/{k}": v for k, v in constants.items()}))
         )
     (version := folder / "1.0.0").mkdir(parents=True)
     splits = [{"name": "train", "shardLengths": ["2"]}, {"name": "val", "shardLengths": ["1"]}]

@@ -313,7 +313,7 @@ def test_wrong_video_is_caught_by_decoding(tmp_path, monkeypatch, lossless, chan
     "count, interval", [(1, 4), (15, 4), (1001, 4), (1001, 1), (500, 2**31 - 1)]
 )
 def test_the_frames_that_are_compared_need_every_packet(count, interval):
-    rows, weights = video.compared_rows(count, interval)
+    rows, weights = video.compared_rows(count, np.arange(0, count, interval))
     decoded = {n for row in rows.tolist() for n in range(row - row % interval, row + 1)}
     assert decoded == set(range(count)) and weights.sum() == pytest.approx(count, rel=0.3)
 
@@ -374,7 +374,7 @@ def test_an_episode_is_streamed_and_episodes_share_the_cores(tmp_path, monkeypat
     for e in range(2):
         with pytest.importorskip("h5py").File(tmp_path / f"long/episode_{e}.hdf5", "w") as file:
             file["action"] = file["observations/qpos"] = vectors(range(400), 2)
-            file.create_dataset("observations/images/top", (400, 160, 160, 3), "u1")  # 31 MB.
+            file["observations/images/top"] = np.zeros((400, 160, 160, 3), "u1")  # 31 MB.
     together, write = threading.Barrier(min(2, default_threads())), parts.write_part
     monkeypatch.setattr(parts, "write_part", lambda *a: (together.wait(60), write(*a))[1])
 
@@ -384,3 +384,18 @@ def test_an_episode_is_streamed_and_episodes_share_the_cores(tmp_path, monkeypat
         assert tracemalloc.get_traced_memory()[1] < 12e6
     finally:
         tracemalloc.stop()
+
+
+def test_abandoned_work_is_freed_before_more_is_written(lift, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("lazyclip._writing.meta.write_meta", interrupt)
+        patch.setattr(Path, "unlink", lambda *_, **__: None)
+        converted(lift)
+    abandoned, write = list(contents(tmp_path / "converted")), parts.write_part
+
+    def watched(*arguments):
+        assert [p.name for p in abandoned if (tmp_path / "converted" / p).exists()] == ["lock"]
+        return write(*arguments)
+
+    monkeypatch.setattr(parts, "write_part", watched)
+    assert len(abandoned) > 6 and converted(lift, size=(16, 24)).report.steps == 12

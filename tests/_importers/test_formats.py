@@ -49,7 +49,7 @@ def test_robomimic(tmp_path, storage, monkeypatch):
     same(got.rows["next.reward"], N / 4)
     same(got.rows["next.done"], N == 4)
     assert got.info["fps"] == 20 and set(got.tasks) == {"Lift"}
-    assert len(got.report.notes) == 1 and "depth" in got.notes
+    assert len(got.report.notes) == 2 and "taken for depth in metres" in got.notes
     assert got.extension["splits"] == got.report.splits == {"train": [0, 2], "valid": [1]}
     assert got.info["splits"] == {"valid": "1:2"}
     assert not any(name.startswith("next.observation") for name in got.info["features"])
@@ -77,11 +77,11 @@ def test_robomimic_without_pixels_and_with_stale_next_observations(tmp_path):
     assert got.info["video_path"] is None and not got.extension["final_frames"]
 
 
-def test_libero_is_kept_as_stored_until_corrected(tmp_path):
+def test_libero_is_turned_as_its_evaluators_turn_it(tmp_path):
     source = recorded.libero(tmp_path / "libero")
     kept = converted(source)
-    same(kept.rows[CAMERA + "agentview_rgb"], frames(N + 1)[:, ::-1])
-    assert "--flip" in kept.notes and "--shift-rows" in kept.notes
+    same(kept.rows[CAMERA + "agentview_rgb"], frames(N + 1)[:, :, ::-1])
+    assert "--no-rotate-180" in kept.notes and "--shift-rows" in kept.notes
     assert kept.tasks == [f"open drawer {n // 100}" for n in N]
     same(kept.rows["states"][:, 10], np.where(N < 100, np.nan, N + 1))
     assert "NaN" in kept.notes and np.isfinite(kept.stats["states"]["q99"]).all()
@@ -95,6 +95,45 @@ def test_libero_is_kept_as_stored_until_corrected(tmp_path):
     assert "--flip" not in fixed.notes and "--shift-rows" not in fixed.notes
 
 
+@pytest.mark.parametrize(
+    "attributes, options, rows, columns",
+    [
+        ({}, {}, -1, -1),
+        ({}, {"rotate_180": True}, -1, -1),
+        ({}, {"rotate_180": False}, 1, 1),
+        ({}, {"flip": True}, -1, 1),
+        ({}, {"flip": True, "rotate_180": True}, 1, -1),
+        ({"macros_image_convention": "opencv"}, {}, 1, -1),
+        (None, {}, 1, 1),
+        (None, {"rotate_180": True}, -1, -1),
+    ],
+)
+def test_a_turn_applies_once_to_colour_depth_and_labels(
+    tmp_path, attributes, options, rows, columns
+):
+    n = np.arange(3)
+    seen = {"agentview_rgb": frames(n), "agentview_depth": depths(n, np.float32)[..., None]}
+    seen |= {
+        "wrist_mask": frames(n)[..., 0],
+        "agentview_seg": depths(n, np.uint16).astype("i4") - 9,
+    }
+    demo = {f"obs/{key}": values for key, values in seen.items()} | {"actions": vectors(n, 7)}
+    demo |= {"obs/ee_states": vectors(n, 6), "obs/gripper_states": vectors(n, 2)}
+    about = {} if attributes is None else attributes | {"problem_info": "{}"}
+    path = tmp_path / "KITCHEN_SCENE3_open_it_demo.hdf5"
+    got = converted(
+        recorded.hdf5(path, {f"data/demo_0/{k}": demo[k] for k in demo}, {"data": about}), **options
+    )
+
+    seen["wrist_mask"] = seen["wrist_mask"][..., None].repeat(3, -1)
+    for key, values in seen.items():
+        found = got.rows[("observation." if "seg" in key else CAMERA) + key]
+        same(found.reshape(values.shape), values[:, ::rows, ::columns])
+    assert got.rows["observation.state"].shape == (3, 8)
+    if attributes is None:
+        assert set(got.tasks) == {"open it"} and ("replayed" in got.notes) == (not options)
+
+
 def test_raw_aloha_and_its_depth(tmp_path):
     got = converted(recorded.aloha(tmp_path / "aloha", depth=True), lossless=False)
 
@@ -105,32 +144,69 @@ def test_raw_aloha_and_its_depth(tmp_path):
     same(got.rows["observation.qvel"], vectors(-N, 14))
     same(got.rows["base_action"], vectors(N, 2))
     assert got.info["features"][CAMERA + "cam_high_depth"]["dtype"] == "image"
-    assert set(got.tasks) == {"aloha"} and len(got.report.notes) == 1
+    assert set(got.tasks) == {"aloha"} and "taken for depth in millimetres" in got.notes
+    same(got.rows["action"], np.hstack([vectors(N, 14), vectors(N, 2)]))
     error = ((got.rows[CAMERA + "cam_high"] - frames(N).astype(float)) ** 2).mean()
     psnr = 10 * np.log10(255**2 / error)
     assert got.report.psnr[CAMERA + "cam_high"] == pytest.approx(psnr, abs=0.5)
 
 
-def test_aloha_jpeg_keeps_its_channels_until_corrected(tmp_path):
+@pytest.mark.parametrize("swap, order", [(None, -1), (True, -1), (False, 1)])
+def test_aloha_jpegs_have_the_colours_that_opencv_reads(tmp_path, swap, order):
     source = recorded.aloha(tmp_path / "aloha", jpeg=True)
-    stored = through_jpeg(frames(N)[..., ::-1])
+    got = converted(source, swap_red_blue=swap, action=["action"])
 
-    kept = converted(source)
-    same(kept.rows[CAMERA + "cam_high"], stored)
-    assert "--swap-red-blue" in kept.notes and "compress_len" not in kept.rows
-    fixed = converted(source, tmp_path / "fixed", swap_red_blue=True)
-    same(fixed.rows[CAMERA + "cam_high"], stored[..., ::-1])
-    assert not fixed.notes
+    same(got.rows[CAMERA + "cam_high"], through_jpeg(frames(N)[..., ::-1])[..., ::order])
+    same(got.rows["action"], vectors(N, 14))
+    assert "--no-swap-red-blue" in got.notes if swap is None else not got.notes
+    assert "compress_len" not in got.rows
 
 
-def test_robotwin(tmp_path):
-    got = converted(recorded.robotwin(tmp_path / "task"), shift_rows=True)
+@pytest.mark.parametrize(
+    "arrays, attributes",
+    [
+        ({"instruction": "open the café"}, {}),
+        ({"language_raw": ["open the café"]}, {}),
+        ({"language_instruction": ["open the café"] * 2}, {}),
+        ({}, {"language_instruction": "open the café"}),
+        ({}, {"instruction": np.bytes_("open the café".encode())}),
+    ],
+)
+def test_an_aloha_instruction_is_the_task(tmp_path, arrays, attributes):
+    source = recorded.aloha(tmp_path / "aloha", [2])
+    recorded.hdf5(source / "episode_0.hdf5", arrays, {"/": attributes})
+    assert converted(source).tasks == ["open the café"] * 2
+
+
+@pytest.mark.parametrize("comment", [b"XPL-RGB1", b""])
+def test_newer_robotwin(tmp_path, comment):
+    got = converted(recorded.newer_robotwin(tmp_path / "task", comment), fps=None)
+
+    order = 1 if comment else -1
+    same(got.rows[CAMERA + "cam_head"], through_jpeg(frames(N)[..., ::order])[..., ::order])
+    same(got.rows["observation.state"], vectors(N, 14))
+    same(got.rows["action"], vectors(N + 1, 14))
+    same(got.rows["episode_metadata.cam_head.extrinsic_matrix"], [np.eye(4)] * len(N))
+    assert got.tasks == [f"lift {n // 100}" for n in N] and got.info["fps"] == 15
+    metres = load_lerobot(got.report.root)["observation", "image", "cam_head_depth"].decode()
+    np.testing.assert_allclose(metres[:, 0], (depths(N, np.float64) + 800.1) / 1000, 1e-6)
+
+
+@pytest.mark.parametrize("old_flags", [{}, {"shift_rows": True, "swap_red_blue": True}])
+def test_robotwin(tmp_path, old_flags):
+    source = recorded.robotwin(tmp_path / "task")
+    for e, length in enumerate(LENGTHS):
+        depth = {"observation/head_camera/depth": np.full((length, 32, 48), 800.0)}
+        recorded.hdf5(source / f"data/episode{e}.hdf5", depth)
+    got = converted(source, **old_flags)
+    assert got.info["features"][CAMERA + "head_camera_depth"]["info"]["depth_unit"] == "mm"
+    assert (got.rows[CAMERA + "head_camera_depth"] == 800).all()
 
     def joints(n):
         return np.hstack([vectors(n, 6), n[:, None] / 2, vectors(-n, 6), -n[:, None] / 2])
 
     n = N[~LAST]
-    same(got.rows[CAMERA + "head_camera"], through_jpeg(frames(n)))
+    same(got.rows[CAMERA + "head_camera"], through_jpeg(frames(n)[..., ::-1])[..., ::-1])
     same(got.rows["observation.state"], joints(n))
     same(got.rows["action"], joints(n + 1))
     same(
@@ -151,12 +227,24 @@ def test_pusht_equals_what_zarr_reads(tmp_path, kind):
     got = converted(source)
 
     same(got.rows[CAMERA + "img"], frames(N))
-    same(got.rows["observation.state"], vectors(N, 5))
+    same(got.rows["observation.state"], vectors(N, 2))
+    same(got.rows["observation.source_state"], vectors(N, 5))
     same(got.rows["observation.keypoint"], vectors(N, 18).reshape(-1, 9, 2))
     same(got.rows["observation.n_contacts"], N + 1)
     same(got.rows["action"], vectors(N, 2))
     same(got.rows["episode_index"], N // 100)
-    assert set(got.tasks) == {"pusht"} and not got.notes
+    assert set(got.tasks) == {"pusht"} and "--state state" in got.notes
+    whole = converted(source, tmp_path / "whole", state=["state"])
+    same(whole.rows["observation.state"], vectors(N, 5))
+    assert "--state" not in whole.notes
+
+
+@pytest.mark.parametrize("codec", ["Jpeg", "Png"])
+def test_a_zarr_may_use_any_image_codec(tmp_path, codec):
+    codecs = pytest.importorskip("imagecodecs.numcodecs")
+    arrays = {"rgb": frames(N), "action": vectors(N, 2)}
+    source = recorded.zarr_buffer(tmp_path / "a.zarr", arrays, {"rgb": getattr(codecs, codec)()})
+    assert shown(converted(source).rows[CAMERA + "rgb"]) == N.tolist()
 
 
 def test_umi_equals_what_zarr_reads(tmp_path):
@@ -184,15 +272,21 @@ def test_a_real_robots_videos_are_matched_to_rows_by_time(tmp_path):
     assert got.info["fps"] == 10
 
 
-def test_a_missing_zarr_chunk_is_named(tmp_path):
-    source = recorded.pusht(tmp_path / "pusht.zarr")
-    (source / "data/img/2.0.0.0").unlink()
-    (source / "data/state/0.0").unlink()
-
-    with pytest.raises(InvalidVideoError, match=r"episode 2: the chunk data/img/2\.0\.0\.0"):
-        converted(source)
-    got = converted(source, skip_damaged=True)
-    assert got.report.episodes == 2 and "Chunks of data/state are absent" in got.notes
+def test_a_video_may_end_a_few_steps_early(tmp_path):
+    n = np.arange(20)
+    arrays = {"action": vectors(n + 1, 2), "timestamp": 1e9 + n / 10}
+    recorded.zarr_buffer(tmp_path / "robot/replay_buffer.zarr", arrays, lengths=[20])
+    (folder := tmp_path / "robot/videos/0").mkdir(parents=True)
+    with pytest.raises(InvalidVideoError, match="has no videos"):
+        converted(tmp_path / "robot")
+    write_video(folder / "0.mp4", range(20), rate=30)
+    with pytest.raises(InvalidVideoError, match="ends 13 steps before"):
+        converted(tmp_path / "robot")
+    (folder / "0.mp4").unlink()
+    write_video(folder / "1.mp4", range(50), rate=30)
+    got = converted(tmp_path / "robot")
+    assert shown(got.rows[CAMERA + "camera_1"]) == np.minimum(3 * n, 49).tolist()
+    assert "get its last frame" in got.notes
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
@@ -230,7 +324,8 @@ def test_minari_equals_what_minari_reads(tmp_path, monkeypatch, data_format, jpe
     same(got.rows["info.lives"], vectors(N, 2))
     same(got.rows["next.info.lives"], vectors(N + 1, 2))
     same(got.rows["next.done"], LAST)
-    assert got.tasks == [f"go{n // 100}" for n in N] and not got.notes
+    assert got.tasks == [f"go{n // 100}" for n in N]
+    assert len(got.report.notes) == 1 and "pair.1 have several axes" in got.notes
     following = load_lerobot(got.report.root, transitions=True)["next"]
     pixels = following["observation", "image", "front"].decode().movedim(1, 3)
     same(pixels, np.concatenate([e.observations["front"][1:] for e in episodes]))
@@ -274,6 +369,30 @@ def test_rlds_by_the_standard(tmp_path):
     assert got.tasks == [f"wipe {n // 100} é" for n in N]
     assert got.extension["splits"] == {"train": [0, 1], "val": [2]}
     assert "boxes is left out" in got.notes and "--last-step row" in got.notes
+
+
+def test_an_embedding_is_no_state_and_a_spelled_instruction_is_text(tmp_path):
+    def observed(n):
+        spelled = np.int32([list(f"turn {step // 100}°".encode().ljust(32, b"\0")) for step in n])
+        return {
+            "joints": vectors(n, 3),
+            "natural_language_embedding": vectors(n, 512),
+            "instruction": spelled,
+        }
+
+    got = converted(recorded.rlds(tmp_path / "made", observed=observed))
+    same(got.rows["observation.state"], vectors(N, 3))
+    assert got.tasks == [f"turn {n // 100}°" for n in N]
+
+
+def test_rlds_without_instructions_has_its_name_for_a_task(tmp_path):
+    names = ("src_rotation", "gripper_closed", "base_pose_tool_reached")
+    source = recorded.rlds(
+        tmp_path / "x", observed=lambda n: {k: vectors(n, len(k)) for k in names}
+    )
+    got = converted(source / "1.0.0", tmp_path / "out")
+    assert set(got.tasks) == {"made"}
+    assert got.report.state == [f"observation.{name}" for name in names[:0:-1]]
 
 
 def test_rlds_that_tensorflow_datasets_wrote(tmp_path):

@@ -28,7 +28,7 @@ def checked(path, source, written, crf):
         for packet in video.ClipEncoder(setup, 1).encode(written, True):
             muxer.append(*packet)
     copy = video.open_written("clip", path, np.arange(len(source)) / 30)
-    return video.check("clip", copy, 0, sampler.samples, 4)
+    return video.check("clip", copy, 0, sampler.samples)
 
 
 def late_from(first):

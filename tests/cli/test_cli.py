@@ -149,7 +149,8 @@ def test_repr_shows_sources_and_frames(steps, episodes):
 
 
 def test_optimize_keeps_names_frames_and_times(command, tmp_path):
-    names = [name for name, e in EXPECTED.items() if e != "error" and "damaged" not in e]
+    sound = {name: e for name, e in EXPECTED.items() if e != "error" and "damaged" not in e}
+    names = [name for name, e in sound.items() if "truncated" not in e]
     (tmp_path / "in" / "deep").mkdir(parents=True)
     for name in names:
         shutil.copy(AWKWARD / name, tmp_path / "in" / "deep")

@@ -23,7 +23,7 @@ from lazyclip._lerobot.transitions import check_options
 from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.sharing import WorkerSeeds
 from lazyclip._runtime.versions import refuse_newer
-from lazyclip._torchrl.lerobot import options, pickling, torchrl_private
+from lazyclip._torchrl.lerobot import options, pickling, restore, torchrl_private
 from lazyclip._torchrl.lerobot.samples import AddNeighbours, Deliver, as_tensordict
 from lazyclip._torchrl.torchrl_private import transforms_of
 from lazyclip.errors import UsageError
@@ -164,12 +164,16 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         mixture = Mixture(selections, several=not isinstance(root, PathLike))
         options.check_mixture(mixture, transitions, kwargs.get("sampler"))
         windows = options.windows_of(mixture, delta_timestamps or {}, tolerance_s)
+        restoring: list[Any] = []
+        if decode_video:
+            windows, restoring = restore.restorers(mixture, windows, cast=dtype is not None)
         chain: list[Any] = [AddNeighbours(mixture, windows)]
         if decode_video:
             decoding: dict[str, Any] = dict(dtype=dtype, backend=backend, num_threads=num_threads)
             decoding |= dict(device=batch_device if device is None else device)
             decoding |= dict(cache_bytes=cache_bytes, cache_dir=cache_dir and absolute(cache_dir))
             chain += options.decoders(mixture, size, keep_aspect, decoding)
+        chain += restoring
         if slice_len is not None or weights is not None:
             kwargs["sampler"] = options.sampler_of(mixture, slice_len, weights, windows)
         kwargs["collate_fn"] = kwargs.get("collate_fn") or torchrl_private.as_it_is

@@ -12,6 +12,7 @@ from torchrl.envs.transforms import Compose
 
 from lazyclip._lerobot.mixture import Mixture
 from lazyclip._lerobot.selection import Selection
+from lazyclip._torchrl.lerobot.restore import RestoreFrames
 from lazyclip._torchrl.lerobot.samples import AddNeighbours, DecodeOntoZeros, Deliver
 from lazyclip._torchrl.lerobot.torchrl_private import (
     DatasetStorage,
@@ -24,6 +25,7 @@ from lazyclip._torchrl.lerobot.torchrl_private import (
 _CLASSES: dict[str, Any] = {
     "neighbours": AddNeighbours,
     "padded decoder": DecodeOntoZeros,
+    "restorer": RestoreFrames,
     "delivery": Deliver,
     "weighted sampler": WeightedSampler,
     "slice sampler": RunSampler,
@@ -40,9 +42,9 @@ def _built(described: Any, mixture: Mixture) -> Any:
     if not isinstance(described, tuple):
         return described
     name, arguments = described
-    return (
-        AddNeighbours(mixture, **arguments) if name == "neighbours" else _CLASSES[name](**arguments)
-    )
+    if name in ("neighbours", "restorer"):
+        return _CLASSES[name](mixture, **arguments)
+    return _CLASSES[name](**arguments)
 
 
 def pack(state: dict[str, Any]) -> dict[str, Any]:

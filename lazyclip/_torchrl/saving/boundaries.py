@@ -17,6 +17,7 @@ from lazyclip._torchrl.entries import TRAJECTORY_KEYS
 from lazyclip._torchrl.saving import naming
 from lazyclip._torchrl.saving.stored import Key, StoredSteps
 from lazyclip._torchrl.saving.survey import BufferContents, as_key, chosen
+from lazyclip._torchrl.saving.survey import shown as shown_key
 from lazyclip.errors import UsageError
 
 _COUNTERS = (("step_count",), ("frame",))
@@ -42,7 +43,8 @@ def _ends(survey: BufferContents, count: int) -> list[int] | None:
 
 
 def _counter(survey: BufferContents) -> np.ndarray | None:
-    for key in _COUNTERS:
+    own = naming.own_keys(survey.columns)
+    for key in [_COUNTERS[0], own["frame_index"]] if own else _COUNTERS:
         values = _numbers(survey, key)
         if values is not None:
             return values[:, 0]
@@ -51,6 +53,9 @@ def _counter(survey: BufferContents) -> np.ndarray | None:
 
 def _ids(survey: BufferContents, traj_key: NestedKey | None) -> list[Any] | None:
     keys = [key for key in map(as_key, TRAJECTORY_KEYS) if key in survey.columns]
+    own = naming.own_keys(survey.columns)
+    if own:
+        keys = [own["episode_index"]]
     if traj_key is not None:
         keys = chosen("traj_key", [traj_key], list(survey.columns))
     if not keys:
@@ -102,6 +107,17 @@ def _refuse_gaps(ids: list[Any], shown: list[Any], leads_to: list[Any], ends: li
         )
 
 
+def _refuse_nan_flags(survey: BufferContents) -> None:
+    for key, values in survey.columns.items():
+        is_flag = key[-1] in (*END_FLAGS, "is_init") and values.dtype.kind == "f"
+        if is_flag and np.isnan(values).any():
+            step = np.argwhere(np.isnan(values))[0, 0]
+            raise UsageError(
+                f"{shown_key(key)} is NaN at step {step:,}, so nothing says where that episode "
+                "begins or ends. Set the flag to true or false."
+            )
+
+
 def _sort(
     steps: StoredSteps, survey: BufferContents, flags: StepFlags, done_is_success: bool
 ) -> _SortedSteps:
@@ -133,6 +149,7 @@ def find_episodes(
     done_is_success: bool | None,
 ) -> tuple[list[Ints], list[str]]:
     """The steps of each episode to save, and what to tell the user of partial ones."""
+    _refuse_nan_flags(survey)
     ahead = _numbers(survey, ("steps_to_next_obs",))
     if ahead is not None and ahead.max() > 1:
         raise UsageError(
@@ -148,7 +165,7 @@ def find_episodes(
         counts=None if counter is None else counter.tolist(),
     )
     if done_is_success is None:  # A dataset's own episode numbers say where its episodes end.
-        done_is_success = naming.OWN_KEYS.keys() <= survey.columns.keys()
+        done_is_success = bool(naming.own_keys(survey.columns))
     found = _sort(steps, survey, flags, done_is_success)
 
     firsts = [episode[0] for episode in found.episodes]

@@ -9,99 +9,189 @@ import numpy as np
 from tensordict import NestedKey
 
 from lazyclip._index.index import Ints
-from lazyclip._lerobot.mixture import ABSOLUTE_INDEX
+from lazyclip._lerobot.dataset import task_texts
+from lazyclip._lerobot.mixture import ABSOLUTE_INDEX, DATASET
 from lazyclip._torchrl.saving import naming
+from lazyclip._torchrl.saving.cameras import SavedCamera
+from lazyclip._torchrl.saving.origins import (
+    LoadedDataset,
+    Origin,
+    is_mask_of_mixture,
+    names_of_elements,
+)
 from lazyclip._torchrl.saving.stored import Key, StoredSteps
 from lazyclip._torchrl.saving.survey import BufferContents, chosen, shown
-from lazyclip._writing import columns, pixels, writer
-from lazyclip._writing.episode import ACTION, OBSERVATION, STATE, Episode
+from lazyclip._writing import columns, writer
+from lazyclip._writing.episode import ACTION, OBSERVATION, STATE, Episode, FrameReader
+from lazyclip._writing.plan import SavedBuffer
+from lazyclip.errors import UsageError
 
 _TASK = ("language_instruction",)
 
 
 class EpisodeMaker:
+    """`datasets` are those that the steps were loaded from, if any."""
+
     def __init__(
         self,
         steps: StoredSteps,
         survey: BufferContents,
+        datasets: Sequence[LoadedDataset],
         state: Sequence[NestedKey] | None,
         task: str | None,
+        lossless: bool,
     ) -> None:
-        self._steps, self._survey, self._task = steps, survey, task
+        self._steps, self._survey, self._task, self._lossless = steps, survey, task, lossless
         self.notes: list[str] = []
+        self.mapping = {
+            shown(key): "left out, as cameras= does not name it" for key in survey.unwanted
+        }
+        self._own = naming.own_keys(survey.columns)
         self._columns = self._worth_saving()
+        self._cameras = {
+            key: SavedCamera(key, survey, datasets, lossless) for key in survey.cameras
+        }
+        self.notes += [note for camera in self._cameras.values() for note in camera.notes]
         observed = survey.observed or [k for k in self._columns if k[0] in ("observation", "state")]
-        self._names = naming.names_for(survey.cameras, self._columns, observed)
-        lacking = [
-            k
-            for k, name in self._names.items()
-            if name.startswith(OBSERVATION) and k not in survey.observed
-        ]
+        known = naming.shared_names([each.metadata._saved_keys for each in datasets])
+        self._names = naming.names_for(survey.cameras, self._columns, observed, known)
+        self._observed = [key for key, name in self._names.items() if name.startswith(OBSERVATION)]
+        lacking = [key for key in self._observed if key not in survey.observed]
         self._has_final = bool(survey.observed) and not lacking
         if survey.observed and lacking:
             self.notes.append(
                 f'{shown(lacking[0])} has no value under "next", so the observation after each '
                 "episode's last action is not saved. For a recording, pass the buffer itself."
             )
-        named = {self._names[key]: values for key, values in self._columns.items()}
-        sample = Episode(len(steps), columns=named)
-        if state is None:
-            self.state = [
-                n for n in columns.usual_state(sample) if not n.endswith("episode_reward")
-            ]
-            self.notes += [writer.NO_STATE] * (not self.state)
-        else:
-            choices = [
-                k for k in self._columns if self._names[k] in columns.observed_numbers(sample)
-            ]
-            self.state = [self._names[key] for key in chosen("state", state, choices)]
-        parts = [name for name in named if name.startswith("action.")]
-        self.action = [ACTION] if ACTION in named else parts
+        labels = {self._names[key]: names_of_elements(datasets, key) for key in self._columns}
+        self._labels = {name: names for name, names in labels.items() if names}
+        self._choose_state_and_action(state)
         names = self._names
         if self.state and self.state != [STATE]:
             names = {k: columns.displaced(n) if n == STATE else n for k, n in names.items()}
-        self.keys = naming.keys_of(names)
+        self.mapping |= {shown(key): name for key, name in names.items()}
+        forms = {names[key]: one.form for key, one in self._cameras.items() if one.form}
+        robots = {each.metadata.info.get("robot_type") for each in datasets}
+        self.saved = SavedBuffer(
+            naming.keys_of(names), forms, robots.pop() if len(robots) == 1 else None
+        )
 
     def _worth_saving(self) -> dict[Key, np.ndarray]:
         """Without what the dataset has of its own, or holds in the following row."""
         found = self._survey.columns
         dropped = {("index",), _TASK, ("next", *_TASK)}
         dropped |= {("next", *key) for key in self._survey.observed}
-        if naming.OWN_KEYS.keys() <= found.keys():  # The steps came from a dataset.
-            dropped |= {*naming.OWN_KEYS, ABSOLUTE_INDEX}
+        if self._own:
+            dropped |= {
+                *self._own.values(),
+                ABSOLUTE_INDEX,
+                DATASET,
+                *filter(is_mask_of_mixture, found),
+            }
         for key, values in found.items():
             if values.dtype == object and not all(isinstance(item, str) for item in values):
-                self.notes.append(f"{shown(key)} is left out, as it is neither numbers nor text.")
+                self.mapping[shown(key)] = "left out, as it is neither numbers nor text"
+                self.notes.append(f"{shown(key)} is {self.mapping[shown(key)]}.")
                 dropped.add(key)
+            elif self._survey.dtypes[key] == "bfloat16" and key not in dropped:
+                self.notes.append(f"{shown(key)} is saved as float32, as LeRobot has no bfloat16.")
         return {key: values for key, values in found.items() if key not in dropped}
 
-    def make(self, rows: Ints) -> Episode:
-        survey, episode = self._survey, Episode(len(rows), self._has_final)
-        for key, values in self._columns.items():
-            values = values[rows]
-            if self._has_final and key in survey.observed:
-                final = survey.columns[("next", *key)][rows[-1:]]
-                values = np.concatenate([values, final], dtype=values.dtype, casting="unsafe")
-            episode.columns[self._names[key]] = values
+    def _choose_state_and_action(self, state: Sequence[NestedKey] | None) -> None:
+        named = {self._names[key]: values for key, values in self._columns.items()}
+        sample = Episode(len(self._steps), columns=named)
+        if state is None:
+            usual = columns.usual_state(sample)
+            self.state = [name for name in usual if not name.endswith("episode_reward")]
+            self.notes += [] if self.state else [writer.NO_STATE]
+        else:
+            numbers = columns.observed_numbers(sample)
+            choices = [key for key in self._columns if self._names[key] in numbers]
+            self.state = [self._names[key] for key in chosen("state", state, choices)]
+        parts = [name for name in named if name.startswith("action.")]
+        self.action = [ACTION] if ACTION in named else parts
+
+    def make(self, rows: Ints, origin: Origin | None) -> Episode:
+        survey = self._survey
 
         @functools.lru_cache(1)  # The writer asks each camera for the same steps in turn.
         def stored(start: int, stop: int) -> dict[Key, np.ndarray]:
-            return self._steps.read(rows[min(start, len(rows) - 1) : stop])
+            return self._steps.read(rows[start:stop])
 
         def read(key: Key, start: int, stop: int) -> np.ndarray:
-            block = stored(start, stop)
-            frames = block[key][: len(rows) - start]
+            blocks = []
+            if start < len(rows):
+                block = stored(start, min(stop, len(rows)))
+                if self._lossless:
+                    survey.refuse_broken_stacks(key, block)
+                blocks.append(survey.present(key, block[key]))
             if stop > len(rows):
-                frames = np.concatenate([frames, block[("next", *key)][-1:]])
-            return survey.present(key, frames)
+                blocks.append(finals[key])
+            return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
-        for key in survey.cameras:
-            count, frames = len(rows) + self._has_final, functools.partial(read, key)
-            episode.cameras[self._names[key]] = pixels.frames_of(shown(key), count, frames)
+        finals = self._finals(rows, origin)
+        episode = Episode(len(rows), bool(finals), labels=dict(self._labels))
+        for key, values in self._columns.items():
+            parts = [values[rows], finals[key]] if key in finals else [values[rows]]
+            joined = np.concatenate(parts, dtype=values.dtype, casting="unsafe")
+            episode.columns[self._names[key]] = joined
+        for key, camera in self._cameras.items():
+            name = self._names[key]
+            frames = FrameReader(len(rows) + bool(finals), functools.partial(read, key))
+            episode.cameras[name] = camera.frames(frames)
+            episode.sizes.add(camera.size)
+            if camera.form is None or camera.form.depth == 1:
+                continue
+            if camera.is_inherited:
+                lead = origin.lead(key, camera.form) if origin else None
+            else:
+                lead = camera.lead(survey.unstacked(key, stored(0, 1)[key]))
+            if lead is not None:
+                episode.leads[name] = lead
         columns.join(episode, ACTION, self.action)
         columns.join(episode, STATE, self.state)
-        if self._task is None and _TASK in survey.columns:
-            episode.tasks = list(map(str, survey.columns[_TASK][rows]))
-        else:
-            episode.tasks = self._task or ""
+        episode.tasks = self._tasks(rows, origin)
         return episode
+
+    def _tasks(self, rows: Ints, origin: Origin | None) -> str | list[str]:
+        found = self._survey.columns
+        if self._task is None and _TASK in found:
+            return list(map(str, found[_TASK][rows]))
+        if self._task is None and origin:
+            return list(task_texts(origin.dataset.metadata, found[self._own["task_index"]][rows]))
+        return self._task or ""
+
+    def _finals(self, rows: Ints, origin: Origin | None) -> dict[Key, np.ndarray]:
+        """A row of each observation, from after the last action. Empty if there is none."""
+        survey = self._survey
+        if (
+            origin
+            and origin.is_to_the_end
+            and not origin.dataset.metadata._has_final[origin.position]
+        ):
+            return {}  # What a loader put under "next" there is only the last one again.
+        is_left_behind = not self._has_final and origin is not None and origin.is_to_the_end
+        if not (self._has_final or is_left_behind):
+            return {}
+        prefix = ("next",) if self._has_final else ()
+        last, found = self._steps.read(rows[-1:]) if survey.cameras else {}, {}
+        for key in self._observed:
+            if key in survey.cameras:
+                found[key] = survey.present(key, last[(*prefix, *key)])
+            else:
+                found[key] = survey.columns[(*prefix, *key)][rows[-1:]]
+        if origin and is_left_behind:
+            return {key: _final_in_dataset(origin, key, last) for key, last in found.items()}
+        return found
+
+
+def _final_in_dataset(origin: Origin, key: Key, last: np.ndarray) -> np.ndarray:
+    """It stands for these steps' own only if they end as the dataset's do."""
+    both = origin.values(key, origin.stop + np.arange(-1, 1))
+    if both is None or not np.array_equal(both[0].ravel(), last.ravel(), equal_nan=True):
+        raise UsageError(
+            f"{origin.dataset.metadata.root} has a final observation for each episode, which would "
+            f"be lost, as {shown(key)} is no longer as it was loaded. Load with transitions=True, "
+            'and make the same change under "next".'
+        )
+    return both[1:].reshape(last.shape).astype(last.dtype)

@@ -8,27 +8,37 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from tensordict import NestedKey
 
+from lazyclip._index.index import Ints
 from lazyclip._io import paths
+from lazyclip._torchrl.saving import naming
 from lazyclip._torchrl.saving.boundaries import find_episodes
 from lazyclip._torchrl.saving.maker import EpisodeMaker
+from lazyclip._torchrl.saving.origins import Origin, find_origins, refuse_gaps_in_mixture
 from lazyclip._torchrl.saving.stored import StoredSteps
-from lazyclip._torchrl.saving.survey import BufferContents, shown
-from lazyclip._writing import destination, writer
+from lazyclip._torchrl.saving.survey import BufferContents, as_key, shown
+from lazyclip._writing import destination, rates, writer
 from lazyclip._writing.coding import KEYFRAME_INTERVAL, EncodingOptions
 from lazyclip._writing.episode import Entry
+from lazyclip._writing.kinds import StatedKinds
 from lazyclip._writing.writer import DatasetReport
 from lazyclip.errors import LazyClipWarning, UsageError
 
 _PARTIAL = ("keep", "drop")
+_UNKNOWN_ORIGIN = (
+    "These steps seem to be a dataset's, but hold no reference that leads to it, so its tasks, "
+    "names and final observations are saved only if the steps have them. To keep all, save a "
+    "LeRobotReplayBuffer of the datasets."
+)
 
 
 def save_lerobot(
     buffer: Any,
     root: paths.PathLike,
     *,
-    fps: float,
+    fps: float | None = None,
     lossless: bool = False,
     crf: int | None = None,
     keyframe_interval: int = KEYFRAME_INTERVAL,
@@ -39,17 +49,25 @@ def save_lerobot(
     traj_key: NestedKey | None = None,
     partial: str = "keep",
     done_is_success: bool | None = None,
+    depth: Sequence[NestedKey] | None = None,
+    labels: Sequence[NestedKey] | None = None,
+    colour: Sequence[NestedKey] | None = None,
+    depth_unit: str | None = None,
 ) -> DatasetReport:
     """Write the steps of a replay buffer or a tensordict as a LeRobot v3.0 dataset.
 
-    Steps are sorted back into episodes, and a frame stack is saved as its newest frame.
-    `load_lerobot(root, transitions=True)` gives the transitions again, under their own keys.
-    `lossless`, `crf`, `keyframe_interval` and `size` are as in `convert_to_lerobot`.
+    Steps are sorted back into episodes, and padding rows are left out. A `LeRobotReplayBuffer` with
+    `transitions=True` gives the transitions again, under their own keys, and with frames and stacks
+    in their own shape and dtype. Steps that were loaded from datasets keep those datasets' final
+    observations, tasks, splits and names.
+
+    `lossless`, `crf`, `keyframe_interval`, `size`, `depth`, `labels`, `colour` and `depth_unit` are
+    as in `convert_to_lerobot`, with keys for names.
 
     Args:
         buffer: Its steps may hold references or pixels. Nothing may write to it meanwhile.
         root: A new or empty folder.
-        fps: Steps per second.
+        fps: Steps per second. Required unless the steps were loaded from a dataset.
         cameras: The keys of the frames to save. By default, all.
         state: The observations that make `observation.state`. By default the key "observation"
             or "state", or else all that are vectors of floats.
@@ -60,26 +78,55 @@ def save_lerobot(
         done_is_success: Whether the flags mark successful steps, so that only ids and
             observations end an episode. By default, only if the steps came from a dataset.
     """
-    options = EncodingOptions.checked(fps, lossless, crf, keyframe_interval, size)
+    coding = (lossless, crf, keyframe_interval, size)
+    EncodingOptions.checked(1 if fps is None else fps, *coding)  # Before every step is read.
     if partial not in _PARTIAL:
         raise UsageError(f"partial must be one of {_PARTIAL}, got {partial!r}.")
+    stated = StatedKinds.checked(depth_unit, depth=depth, labels=labels, colour=colour)
+    stated = stated._replace(by_name={as_key(key): kind for key, kind in stated.by_name.items()})
     folder, steps = destination.local_folder(root), StoredSteps(buffer)
-    survey = BufferContents(steps, cameras)
+    if fps is None and not naming.own_keys(steps.stored(0)):
+        raise UsageError("Give fps=, the steps per second. Only a dataset's steps can do without.")
+    refuse_gaps_in_mixture(steps, cameras)
+    survey = BufferContents(steps, cameras, stated)
     episodes, notes = find_episodes(steps, survey, traj_key, partial, done_is_success)
-    stacked = survey.settle_stacks()
-    if stacked:
-        listed = ", ".join(map(shown, stacked))
-        notes.append(f"Of each stack or window at {listed}, only the step's own entry is saved.")
-    maker = EpisodeMaker(steps, survey, state, task)
+    windows = survey.settle_stacks()
+    origins = find_origins(steps, survey, episodes)
+    datasets = list(dict.fromkeys(origin.dataset for origin in origins if origin))
+    if windows and not datasets:
+        listed = ", ".join(map(shown, windows))
+        notes.append(f"Of each window at {listed}, only the step's own entry is saved.")
+    if naming.own_keys(survey.columns) and not all(origins):
+        notes.append(_UNKNOWN_ORIGIN)
+    own = _own_rate(survey, episodes, origins)
+    options = EncodingOptions.checked(own if fps is None else fps, *coding)
+    maker = EpisodeMaker(steps, survey, datasets, state, task, lossless)
     stamp = uuid.uuid4().hex  # Nothing shows that a buffer is as it was, so no work is reused.
-    entries = [
-        Entry(f"step {rows[0]}", stamp, functools.partial(maker.make, rows)) for rows in episodes
-    ]
+    entries = []
+    for rows, origin in zip(episodes, origins, strict=True):
+        splits = tuple(origin.dataset.splits.get(origin.episode, ())) if origin else ()
+        load = functools.partial(maker.make, rows, origin)
+        entries.append(Entry(f"step {rows[0]}", stamp, load, splits))
     report = writer.write_dataset(
-        folder, entries, options, keys=maker.keys, approve=steps.refuse_change
+        folder, entries, options, saved=maker.saved, approve=steps.refuse_change
     )
-    report.notes[:0] = notes + maker.notes
-    report.state, report.action = maker.state, maker.action
+    report.notes[:0] = notes + rates.notes_on(fps, own) + maker.notes
+    report.state, report.action, report.mapping = maker.state, maker.action, maker.mapping
     for note in report.notes:
         warnings.warn(note, LazyClipWarning, stacklevel=2)
     return report
+
+
+def _own_rate(
+    survey: BufferContents, episodes: Sequence[Ints], origins: Sequence[Origin | None]
+) -> float | None:
+    """Of steps that came from datasets: what those state, or else what the timestamps show."""
+    own, found = naming.own_keys(survey.columns), {}
+    for rows, origin in zip(episodes, origins, strict=True):
+        if origin:
+            found[origin.dataset.metadata.root] = origin.dataset.metadata.fps
+        elif own and len(rows) > 1:
+            period = float(np.median(np.diff(survey.columns[own["timestamp"]][rows].ravel())))
+            if period > 0:
+                found[f"the episode at step {rows[0]:,}"] = round(1 / period, 2)
+    return rates.common_rate(found, "Save them apart.")

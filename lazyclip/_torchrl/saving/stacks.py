@@ -6,16 +6,20 @@ import numpy as np
 
 from lazyclip._observations import pictures
 from lazyclip._observations.stacking import StackFinder, Stacking
-from lazyclip._writing import pixels
+from lazyclip._writing import kinds
 from lazyclip.errors import UsageError
 
 
-def looks_like_frames(name: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+def looks_like_frames(
+    name: str, shape: tuple[int, ...], dtype: np.dtype, stated: str | None, is_camera: bool
+) -> bool:
     """Whether rows of this shape are frames, or stacks of them."""
     height = pictures.likely_height(shape)
-    if height is None or len(shape) == 2 or pictures.axes(shape) is not None:
-        return pixels.is_camera(name, shape, dtype)
-    return len(shape) <= 4 and pixels.is_camera(name, (1, *shape[height : height + 2]), dtype)
+    if height is None or (len(shape) > 4 and not is_camera):
+        return False
+    if pictures.axes(shape) is None or (is_camera and len(shape) == 2):
+        shape = (1, *shape[height : height + 2])
+    return kinds.kind_of(name, shape, dtype, stated, is_camera) is not None
 
 
 def _frame_shape(shape: tuple[int, ...], stacking: Stacking) -> tuple[int, ...]:
@@ -45,8 +49,8 @@ class CameraStack:
     def _is_picture(self, stacking: Stacking) -> bool:
         return pictures.axes(_frame_shape(self._shape, stacking)) is not None
 
-    def settle(self) -> int:
-        """Decide what a frame is, and return how many a row has."""
+    def settle(self) -> None:
+        """Decide what a frame is."""
         choices = [self._stacking]
         if self._finder is not None and not self._finder.proven:
             # Only a stack that has moved is sure. In one that has not, RGB comes before gray.
@@ -59,9 +63,28 @@ class CameraStack:
                 "or leave it out by naming the others in cameras=."
             )
         self._stacking = fitting
-        return fitting.depth
 
-    def newest(self, rows: np.ndarray) -> np.ndarray:
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return _frame_shape(self._shape, self._stacking)
+
+    @property
+    def layout(self) -> tuple[int, int, bool]:
+        """Its depth, its axis, and whether that is an axis of its own."""
         depth, axis = self._stacking
-        frames = np.split(rows, depth, 1 + axis)[-1]
-        return frames.reshape(len(rows), *_frame_shape(self._shape, self._stacking))
+        return depth, axis, len(self.frame_shape) < len(self._shape)
+
+    def frames(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Oldest first."""
+        depth, axis = self._stacking
+        return [
+            part.reshape(len(rows), *self.frame_shape) for part in np.split(rows, depth, 1 + axis)
+        ]
+
+    def refuse_broken(self, rows: np.ndarray, following: np.ndarray) -> None:
+        pairs = zip(self.frames(rows)[1:], self.frames(following)[:-1], strict=True)
+        if not all(np.array_equal(one, other, equal_nan=True) for one, other in pairs):
+            raise UsageError(
+                f"Some stacks at {self._name} do not follow from the one before, so their newest "
+                "frames can't give them back. Drop lossless=, or save only the newest frames."
+            )

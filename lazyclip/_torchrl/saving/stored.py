@@ -20,17 +20,22 @@ from lazyclip._torchrl.augment import AugmentClipTransform
 from lazyclip._torchrl.base import BufferTransform, DecodingTransform
 from lazyclip._torchrl.decode import DecodeVideoTransform
 from lazyclip._torchrl.entries import put_frames
+from lazyclip._torchrl.lerobot.restore import RestoreFrames
 from lazyclip._torchrl.storage import StorageView
 from lazyclip.errors import UsageError
 from lazyclip.ref import holds_references
 
 Key = tuple[str, ...]
 
+_MASKS = ("collector", "mask"), ("mask",)
+_ROWS_READ = 256
+
 
 def _completing(buffer: ReplayBuffer) -> list[Any]:
     """The transforms up to the last that adds frames or neighbours. The rest serve training."""
     transforms = torchrl_private.transforms_of(buffer)
-    chain = [one for one in transforms if not isinstance(one, AugmentClipTransform)]
+    # A dataset's frames are saved as they are stored, and the copy restores them as it does.
+    chain = [one for one in transforms if not isinstance(one, AugmentClipTransform | RestoreFrames)]
     while chain and not isinstance(chain[-1], BufferTransform):
         chain.pop()
     return chain
@@ -70,6 +75,8 @@ class StoredSteps:
         streams_are_environments: If not, one environment's steps may be in several streams.
         wrapped: Whether the oldest steps have been written over.
         decoded: The keys that held references.
+        dtypes: Of each key, as torch names it.
+        mixture: The datasets of a `LeRobotReplayBuffer`, or None.
         stackings: For the keys of recorded stacks, how the first step read was cut into frames.
     """
 
@@ -77,6 +84,10 @@ class StoredSteps:
         self._source, self._chain, self.wrapped = source, [], False
         self.decoded: set[Key] = set()
         self.stackings: dict[Key, Stacking] = {}
+        self.dtypes: dict[Key, str] = {}
+        self.mixture: Any = (
+            vars(source).get("_mixture") if isinstance(source, ReplayBuffer) else None
+        )
         self._sizes: Ints | None = None
         if isinstance(source, ReplayBuffer):
             self._storage, self._chain = source.storage, _completing(source)
@@ -94,9 +105,32 @@ class StoredSteps:
             raise UsageError("There are no steps to save.")
         self.streams_are_environments = time is not None
         numbers = np.moveaxis(numbers, -1 if time is None else time, -1)
-        self._numbers = numbers.ravel()
-        self.streams = np.arange(numbers.size) // numbers.shape[-1]
+        real = np.flatnonzero(~self._padding(numbers.ravel()))
+        if not len(real):
+            raise UsageError("There are no steps to save, as every row is marked as padding.")
+        self._numbers, self.streams = numbers.ravel()[real], real // numbers.shape[-1]
         self._writes = self._writer_state()
+
+    def _padding(self, numbers: Ints) -> np.ndarray:
+        """Which rows only fill a batch of trajectories out to one length.
+
+        TorchRL marks the others in ("collector", "mask") or in "mask". As that could be anyone's
+        key, it counts only if the rows that it excludes hold nothing but zeros.
+        """
+        nothing = np.zeros(len(numbers), bool)
+        first = dict(_leaves(self._rows(numbers[:1])))
+        keys = [k for k in _MASKS if getattr(first.get(k), "dtype", None) == torch.bool]
+        if not keys or first[keys[0]].numel() != 1:
+            return nothing
+        found = []
+        for start in range(0, len(numbers), _ROWS_READ):
+            rows = dict(_leaves(self._rows(numbers[start : start + _ROWS_READ])))
+            found.append(~rows[keys[0]].reshape(-1).cpu())
+            if keys[0] == ("mask",):
+                tensors = [value for value in rows.values() if isinstance(value, torch.Tensor)]
+                if any(value.cpu()[found[-1]].bool().any() for value in tensors):
+                    return nothing
+        return torch.cat(found).numpy()
 
     def _buffer_numbers(self) -> tuple[Ints, int | None]:
         """Each step's flat position in the storage, oldest first; and any known axis of time."""
@@ -153,7 +187,7 @@ class StoredSteps:
         """Each entry of these steps. References are decoded, and text has the dtype object."""
         data = self._rows(self._numbers[steps])
         data = (data if isinstance(data, TensorDictBase) else data.to_tensordict()).clone(False)
-        if not self.decoded:
+        if not self.decoded and self.mixture is None:
             self.stackings = dict(_recorded_stacks(data))
         for transform in self._chain:
             if isinstance(transform, DecodingTransform):  # Also one that leaves samples undecoded.
@@ -166,4 +200,13 @@ class StoredSteps:
         if keys:
             self.decoded.update(keys)
             data = DecodeVideoTransform(in_keys=keys, device="cpu")(data)
-        return {key: _array(value, len(steps)) for key, value in _leaves(data)}
+        leaves = dict(_leaves(data))
+        for key, value in leaves.items():
+            self.dtypes[key] = (
+                str(value.dtype).removeprefix("torch.") if torch.is_tensor(value) else ""
+            )
+        return {key: _array(value, len(steps)) for key, value in leaves.items()}
+
+    def stored(self, step: int) -> dict[Key, Any]:
+        """A step as the storage has it, with nothing decoded or added."""
+        return dict(_leaves(self._rows(self._numbers[step : step + 1])))

@@ -11,8 +11,10 @@ from tensordict import NestedKey, unravel_key
 from lazyclip._io.progress import progress
 from lazyclip._observations.episodes import END_FLAGS
 from lazyclip._torchrl.saving import stacks
+from lazyclip._torchrl.saving.floats import FloatFrames
 from lazyclip._torchrl.saving.stored import Key, StoredSteps
 from lazyclip._writing import pixels
+from lazyclip._writing.kinds import StatedKinds
 from lazyclip.errors import UsageError
 
 _NEVER_OBSERVED = (*END_FLAGS, "reward", "action")
@@ -58,9 +60,14 @@ class BufferContents:
     before, after: A digest of those for each step, and of their next values.
     """
 
-    def __init__(self, steps: StoredSteps, cameras: Sequence[NestedKey] | None) -> None:
+    def __init__(
+        self, steps: StoredSteps, cameras: Sequence[NestedKey] | None, stated: StatedKinds
+    ) -> None:
         # The newest step, since a recorder may have taken a few to see that it has stacks.
         first = steps.read(np.array([len(steps) - 1]))
+        self.stated, self.dtypes = stated, steps.dtypes
+        for key, kind in stated.by_name.items():
+            chosen(kind, [key], [key for key in first if first[key].ndim > 2])
         masks = {key: _mask_of(key) for key in first if _mask_of(key) in first}
         framed = [key for key in first if self._is_camera(key, first[key], steps, key in masks)]
         roots = [key for key in framed if key[0] != "next"]
@@ -71,6 +78,9 @@ class BufferContents:
         elif lone:
             raise UsageError(f"{shown(lone[0])} has no frame before it. Remove it, or add that.")
         self.cameras = roots
+        self.unwanted = [key for key in framed if key[0] != "next" and key not in roots]
+        self.floats = {k: FloatFrames(self.dtypes[k]) for k in roots if first[k].dtype.kind == "f"}
+        self.frame_shapes = {key: first[key].shape[2:] for key in roots if key in masks}
         skipped = {*framed, *roots, *(("next", *key) for key in roots), *masks.values()}
         kept = [key for key in first if key not in skipped and first[key].size]
         self.observed = [
@@ -123,11 +133,10 @@ class BufferContents:
         self._offsets.clear()
         self.columns = {key: self.present(key, np.concatenate(blocks.pop(key))) for key in kept}
 
-    @staticmethod
-    def _is_camera(key: Key, first: np.ndarray, steps: StoredSteps, is_window: bool) -> bool:
-        if key in steps.decoded:
-            return first.ndim > 2
-        return stacks.looks_like_frames(".".join(key), first.shape[1 + is_window :], first.dtype)
+    def _is_camera(self, key: Key, first: np.ndarray, steps: StoredSteps, is_window: bool) -> bool:
+        stated = self.stated.by_name.get(key[1:] if key[0] == "next" else key)
+        shape, is_decoded = first.shape[1 + is_window :], key in steps.decoded
+        return stacks.looks_like_frames(".".join(key), shape, first.dtype, stated, is_decoded)
 
     def _observe(self, block: dict[Key, np.ndarray]) -> None:
         if self.observed:
@@ -142,6 +151,10 @@ class BufferContents:
                 for at, (before, after) in enumerate(offsets):
                     before += _digests([block[key][:, at]], count)
                     after += _digests([following[key][:, at]], count)
+        for key, floats in self.floats.items():
+            floats.observe(block[key])
+            if key in self.observed:
+                floats.observe(block[("next", *key)])
         for key, stack in self._stacks.items():
             if key in self.observed:
                 stack.observe(block[key], block[("next", *key)])
@@ -149,15 +162,30 @@ class BufferContents:
                 stack.observe(block[key][:-1], block[key][1:])
 
     def settle_stacks(self) -> list[Key]:
-        """Returns the keys of which only one frame or step is saved."""
-        stacked = [key for key, stack in self._stacks.items() if stack.settle() > 1]
-        return stacked + [key for key in self._slots if key[0] != "next"]
+        """Returns the keys of windows, of which only the step's own entry is saved."""
+        for key, stack in self._stacks.items():
+            stack.settle()
+            self.frame_shapes[key] = stack.frame_shape
+        return [key for key in self._slots if key[0] != "next"]
 
     def present(self, key: Key, rows: np.ndarray) -> np.ndarray:
         """Of a window or a stack, the step itself."""
         if key in self._slots:
             return rows[:, self._slots[key]]
-        return self._stacks[key].newest(rows) if key in self._stacks else rows
+        return self._stacks[key].frames(rows)[-1] if key in self._stacks else rows
+
+    def stacking(self, key: Key) -> tuple[int, int, bool]:
+        return self._stacks[key].layout if key in self._stacks else (1, 0, False)
+
+    def unstacked(self, key: Key, row: np.ndarray) -> np.ndarray:
+        return np.concatenate(self._stacks[key].frames(row))
+
+    def refuse_broken_stacks(self, key: Key, block: dict[Key, np.ndarray]) -> None:
+        """`block` has consecutive steps of one episode."""
+        if key in self._stacks and key in self.observed:
+            self._stacks[key].refuse_broken(block[key], block[("next", *key)])
+        elif key in self._stacks:
+            self._stacks[key].refuse_broken(block[key][:-1], block[key][1:])
 
 
 def _present(key: Key, ever_padded: np.ndarray) -> int:

@@ -1,5 +1,6 @@
 """The real LeRobot reads what lazyclip writes, row for row, and trains ACT on it."""
 
+import itertools
 import json
 import math
 import sys
@@ -10,9 +11,10 @@ import torch
 from numpy.testing import assert_allclose
 from numpy.testing import assert_array_equal as same
 
-from lazyclip import load_lerobot, save_lerobot
+from lazyclip import LeRobotReplayBuffer, load_lerobot, save_lerobot
 from tests._importers import recorded
 from tests._importers.recorded import all_numbers, converted, frames, read_back
+from tests._torchrl.saving.test_save import stacked
 from tests.numbered import numbers
 
 pytest.importorskip("lerobot.configs")
@@ -24,6 +26,7 @@ SOURCES = {
     "raw ALOHA": lambda folder, _: recorded.aloha(folder / "aloha"),
     "JPEG ALOHA": lambda folder, _: recorded.aloha(folder / "aloha", jpeg=True),
     "RoboTwin": lambda folder, _: recorded.robotwin(folder / "task"),
+    "newer RoboTwin": lambda folder, _: recorded.newer_robotwin(folder / "task"),
     "RLDS": lambda folder, _: recorded.rlds(folder / "made"),
     "Diffusion Policy": lambda folder, _: recorded.pusht(folder / "pusht.zarr"),
     "UMI": lambda folder, _: recorded.umi(folder / "cup.zarr.zip"),
@@ -39,7 +42,9 @@ def opened(root, backend="torchcodec", **options):
 
 
 def assert_lerobot_reads_every_row(root, backend="torchcodec", levels=0):
-    theirs, ours = opened(root, backend), read_back(root)
+    ours = read_back(root)
+    units = {name: f.get("info", {}).get("depth_unit") for name, f in ours.info["features"].items()}
+    theirs = opened(root, backend, depth_output_unit="m")
     items = [theirs[row] for row in range(len(theirs))]
     assert items[0].keys() == {*ours.rows, "task"}
     assert [item["task"] for item in items] == ours.tasks
@@ -47,7 +52,10 @@ def assert_lerobot_reads_every_row(root, backend="torchcodec", levels=0):
         found = np.array([item[name] for item in items])
         if name in theirs.meta.camera_keys:
             found = found.transpose(0, 2, 3, 1).reshape(rows.shape)
-            assert_allclose(found.astype(float), rows, rtol=0, atol=levels)
+            if units[name] == "mm":
+                assert_allclose(found, rows / 1000, rtol=1e-6)
+            else:
+                assert_allclose(found.astype(float), rows, rtol=0, atol=levels)
         else:
             same(found, rows.astype(found.dtype))
 
@@ -80,7 +88,10 @@ def train_act(root, monkeypatch, *arguments):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_each_format_opens_exactly_and_trains(tmp_path, monkeypatch, source):
-    got = converted(SOURCES[source](tmp_path, monkeypatch), root := tmp_path / "out")
+    cameras = ["cam_head"] if source == "newer RoboTwin" else None  # ACT takes no depth.
+    got = converted(
+        SOURCES[source](tmp_path, monkeypatch), root := tmp_path / "out", cameras=cameras
+    )
     assert_lerobot_reads_every_row(root)
 
     policy, _ = train_act(root, monkeypatch)
@@ -150,3 +161,126 @@ def test_lerobots_tools_merge_and_cut_a_dataset_with_final_frames(tmp_path):
         assert numbers(steps[("next", *camera)].decode()) == following
         assert not (dataset.root / "meta/lazyclip.json").exists()
         assert len(load_lerobot(dataset.root, transitions=True)) < len(dataset)
+
+
+def saved_steps(channels=3):
+    """With each kind of column that LeRobot's tools or its trainer have stumbled on."""
+    steps = torch.cat([recorded.episode(e, n, channels) for e, n in enumerate(recorded.LENGTHS)])
+    steps["image_embedding"] = torch.rand(12, 4)
+    for step in (steps, steps["next"]):
+        step["holding"] = step["step_count"] > 1
+    return steps
+
+
+def with_depth(steps):
+    for step in (steps, steps["next"]):
+        step["depth"] = (1500 + step["observation"][:, :1, None, None]).expand(-1, 1, 32, 48)
+        step["depth"] = step["depth"].to(torch.uint16)
+    return steps
+
+
+SAVED = {
+    "lossy": (saved_steps, {}),
+    "lossless": (saved_steps, {"lossless": True}),
+    "gray": (lambda: saved_steps(1), {"lossless": True}),
+    "lossy gray": (lambda: saved_steps(1), {}),
+    "NTSC's rate": (saved_steps, {"fps": 30000 / 1001}),
+    "7.5 fps": (saved_steps, {"fps": 7.5}),
+    "depth": (lambda: with_depth(saved_steps()), {}),
+    "stacks": (lambda: stacked(saved_steps(), 2)[1:], {"lossless": True}),
+    "optimized": (saved_steps, {"lossless": True}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::lazyclip.LazyClipWarning")
+@pytest.mark.parametrize("case", SAVED)
+def test_deleting_splitting_and_merging_keep_every_pixel(tmp_path, command, case):
+    from lerobot.datasets import dataset_tools
+
+    make, options = SAVED[case]
+    save_lerobot(make(), root := tmp_path / "saved", **{"fps": 30} | options)
+    if case == "optimized":
+        command("optimize", root, root := tmp_path / "fast")
+    whole, camera = opened(root), "observation.images.pixels"
+    theirs = {
+        int(item["action"][0]): item[camera] for item in map(whole.__getitem__, range(len(whole)))
+    }
+    ours = dict(zip(theirs, load_lerobot(root)["pixels"].decode(), strict=True))
+    first, second, third = ([n for n in theirs if n // 100 == e] for e in range(3))
+
+    cut = dataset_tools.delete_episodes(whole, [1], tmp_path / "cut", "local/cut")
+    parts = dataset_tools.split_dataset(whole, {"train": [0, 1], "val": [2]}, tmp_path / "parts")
+    merged = dataset_tools.merge_datasets([cut, whole, parts["val"]], "local/all", tmp_path / "all")
+    again = dataset_tools.delete_episodes(merged, [0, 3], tmp_path / "again", "local/again")
+    for dataset, expected in [
+        (cut, first + third),
+        (parts["train"], first + second),
+        (merged, first + third + first + second + third + third),
+        (again, third + first + third + third),
+    ]:
+        reopened, steps = opened(dataset.root), load_lerobot(dataset.root)
+        assert steps["action"][:, 0].tolist() == expected
+        same(steps["observation", "image", "pixels"].decode(), [ours[n] for n in expected])
+        same([reopened[row][camera] for row in range(len(expected))], [theirs[n] for n in expected])
+        command("verify", dataset.root)
+
+
+@pytest.mark.filterwarnings("ignore::lazyclip.LazyClipWarning")
+def test_datasets_of_different_quality_merge(tmp_path):
+    from lerobot.datasets import dataset_tools
+
+    for crf in (18, 30):
+        save_lerobot(saved_steps(), tmp_path / f"crf{crf}", fps=30, crf=crf, keyframe_interval=crf)
+    each = [opened(tmp_path / f"crf{crf}") for crf in (18, 30)]
+    merged = dataset_tools.merge_datasets(each, "local/all", tmp_path / "all")
+    pixels = load_lerobot(merged.root)["observation", "image", "pixels"].decode()
+    assert numbers(pixels) == 2 * all_numbers().tolist()
+
+
+@pytest.mark.filterwarnings("ignore::lazyclip.LazyClipWarning")
+def test_a_merge_of_ours_trains_with_flags_among_its_observations(tmp_path, monkeypatch):
+    from lerobot.datasets.dataset_tools import delete_episodes
+
+    save_lerobot(saved_steps(), tmp_path / "one", fps=29.97)
+    save_lerobot(LeRobotReplayBuffer([tmp_path / "one"] * 2, batch_size=1), tmp_path / "two")
+    cut = delete_episodes(opened(tmp_path / "two"), [1], tmp_path / "cut", "local/cut")
+    assert "observation.holding" in cut.features
+    train_act(cut.root, monkeypatch)
+
+
+@pytest.mark.filterwarnings("ignore::lazyclip.LazyClipWarning")
+def test_depth_comes_in_the_unit_that_is_asked_for(tmp_path):
+    save_lerobot(with_depth(saved_steps()), tmp_path / "integers", fps=10)
+    save_lerobot(load_lerobot(tmp_path / "integers"), tmp_path / "floats")
+    for name, (unit, expected) in itertools.product(
+        ("integers", "floats"), [("m", 1.5), ("mm", 1500)]
+    ):
+        found = opened(tmp_path / name, depth_output_unit=unit)[0]["observation.images.depth"]
+        assert_allclose(found, np.full((1, 32, 48), expected), 1e-6)
+
+
+def test_the_report_says_that_lerobot_cannot_cut_rows_of_several_axes(tmp_path):
+    from lerobot.datasets import dataset_tools
+
+    got = converted(recorded.pusht(tmp_path / "pusht.zarr"), root := tmp_path / "out")
+    assert "observation.keypoint have several axes" in got.notes
+    with pytest.raises(ValueError, match="Could not convert"):
+        dataset_tools.delete_episodes(opened(root), [1], tmp_path / "cut", "local/cut")
+    merged = dataset_tools.merge_datasets([opened(root)] * 2, "local/twice", tmp_path / "twice")
+    same(merged[12]["observation.keypoint"], got.rows["observation.keypoint"][0])
+
+
+@pytest.mark.parametrize("fps", [29.97, 7])
+def test_an_odd_rate_can_be_cut_and_the_report_says_what_cannot_be_merged(tmp_path, fps):
+    from lerobot.datasets import dataset_tools
+
+    got = converted(recorded.robomimic(tmp_path / "lift.hdf5"), root := tmp_path / "out", fps=fps)
+    cut = dataset_tools.delete_episodes(opened(root), [1], tmp_path / "cut", "local/cut")
+    twice = dataset_tools.merge_datasets([opened(root)] * 2, "local/twice", tmp_path / "twice")
+    n = all_numbers()
+    for dataset, expected in ((cut, n[n // 100 != 1]), (twice, [*n, *n])):
+        dataset = opened(dataset.root)
+        same(
+            [dataset[row][FRONT].permute(1, 2, 0) for row in range(len(dataset))], frames(expected)
+        )
+    assert "can't merge the result" in got.notes

@@ -93,7 +93,8 @@ def test_every_entry_comes_back_under_its_key_in_its_shape_and_dtype(played, sav
     loaded, notes = saved(filled(played), task="push")
 
     assert_same(loaded, played)
-    assert not notes and set(read_back(tmp_path / "saved").tasks) == {"push"}
+    assert notes.startswith("The rows of extra.logits") and notes.endswith("save_lerobot.")
+    assert set(read_back(tmp_path / "saved").tasks) == {"push"}
     same(read_back(tmp_path / "saved").rows["observation.state"], played["observation"])
     batch = LeRobotReplayBuffer(tmp_path / "saved", batch_size=8, transitions=True).sample()
     assert_same(batch, played[batch["index"]])
@@ -185,7 +186,7 @@ def test_references_to_files(saved, tmp_path):
 @pytest.mark.parametrize(
     "kind", ["4 gray", "3 gray", "2 RGB", "channels last", "own axis", "float"]
 )
-def test_a_stack_is_saved_as_its_newest_frame(saved, tmp_path, kind, recorded):
+def test_a_stack_is_stored_once_and_a_buffer_gives_it_back(saved, tmp_path, kind, recorded):
     steps = torch.cat([episode(e, 6, 1 if "gray" in kind else 3) for e in range(2)])
     change, depth, dim = {
         "channels last": (lambda pixels: pixels.movedim(1, 3), 2, 3),
@@ -197,7 +198,8 @@ def test_a_stack_is_saved_as_its_newest_frame(saved, tmp_path, kind, recorded):
     loaded, notes = saved(filled(stacks, transform=recorder))
 
     assert_same(loaded, with_pixels(steps, lambda pixels: pixels.expand(-1, 3, -1, -1)))
-    assert "stack or window at 'pixels'" in notes
+    assert not notes
+    assert_same(LeRobotReplayBuffer(tmp_path / "saved", batch_size=1, transitions=True)[:], stacks)
 
 
 @pytest.mark.parametrize("dtype, per_metre", [(np.uint16, 1000), (np.float32, 1)])

@@ -1,0 +1,88 @@
+"""The form that a camera's frames had in the buffer that a dataset was saved from.
+
+A stored format, which docs/formats/written-datasets.md gives.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from lazyclip._io import files
+from lazyclip._io.locate import open_source
+from lazyclip._lerobot.metadata import EXTENSION_PATH, LeRobotMetadata
+from lazyclip._observations.stacking import MOST_DEPTH
+from lazyclip._runtime.settings import MAX_FRAME_PIXELS
+
+# Starts the names of the columns that hold the older frames of each episode's first stack.
+LEAD = "lazyclip/lead/"
+# How floats were made of 256 levels: the precision of the arithmetic, and what it did.
+FLOAT_FORMS = ("float32 / 255", "float32", "float32 * (1 / 255)", "float64 / 255")
+_DTYPES = re.compile(r"uint(8|16|32|64)|int(8|16|32|64)|bfloat16|float(16|32|64)")
+
+
+class SavedFrames(NamedTuple):
+    """The defaults describe a frame as references decode it."""
+
+    channels: int = 3
+    channel_axis: int | None = 0  # Of one frame: 0, 2, or None if it has no such axis.
+    dtype: str = "uint8"
+    floats: str | None = None  # One of FLOAT_FORMS, unless it is depth.
+    millimetres: bool = False
+    # An observation is this many consecutive frames along `axis`, which may be an axis of its own.
+    depth: int = 1
+    axis: int = 0
+    own_axis: bool = False
+
+
+def saved_frames(metadata: LeRobotMetadata) -> dict[str, SavedFrames]:
+    with files.expecting(f"{metadata.root}/{EXTENSION_PATH} (frames)"):
+        listed = metadata._extension.get("frames") or {}
+        found = {name: SavedFrames(**fields) for name, fields in listed.items()}
+        for name, saved in found.items():
+            rank = 2 + (saved.channel_axis is not None) + bool(saved.own_axis)
+            checks = (
+                saved.channels in (1, 3) and saved.channel_axis in (0, 2, None),
+                _DTYPES.fullmatch(saved.dtype) and saved.floats in (None, *FLOAT_FORMS),
+                saved.depth in range(1, MOST_DEPTH + 1) and saved.axis in range(rank),
+            )
+            if not all(checks):
+                raise ValueError(f"{name} is described as {saved}")
+    return found
+
+
+class Leads:
+    """The frames from before each episode that its first stacks show."""
+
+    def __init__(self, metadata: LeRobotMetadata, camera: str, saved: SavedFrames) -> None:
+        self._name = f"{metadata.root}/meta/episodes ({LEAD}{camera})"
+        self._packed: dict[int, bytes | None] = {}
+        feature = metadata.features[camera]
+        height, width, _ = feature["shape"]
+        MAX_FRAME_PIXELS.check(height * width, self._name)
+        self._shape = (saved.depth - 1, height, width, saved.channels)
+        self._dtype = np.dtype(np.uint8 if feature["dtype"] == "video" else np.float32)
+        for path in metadata._episode_files():
+            with files.open_parquet(open_source(path)) as parquet:
+                if LEAD + camera in parquet.schema_arrow.names:
+                    table = parquet.read(["episode_index", LEAD + camera], use_threads=False)
+                    self._packed.update(
+                        zip(table[0].to_pylist(), table[1].to_pylist(), strict=True)
+                    )
+
+    def of(self, episode: int) -> np.ndarray | None:
+        """`[depth - 1, H, W, C]`, as frames are decoded. None if they repeat the first frame."""
+        packed = self._packed.get(episode)
+        if packed is None:
+            return None
+        with files.expecting(self._name):
+            try:
+                size = math.prod(self._shape) * self._dtype.itemsize
+                data = zlib.decompressobj().decompress(packed, size + 1)
+            except zlib.error as error:
+                raise ValueError(error) from error
+            return np.frombuffer(bytearray(data), self._dtype).reshape(self._shape)

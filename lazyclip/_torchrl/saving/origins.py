@@ -1,0 +1,215 @@
+"""Finds the datasets that steps were loaded from, which know more of them than the steps hold."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tensordict import NestedKey
+
+from lazyclip._decode.reader import Reader
+from lazyclip._index.index import Ints
+from lazyclip._io.locate import exists
+from lazyclip._lerobot.dataset import Dataset
+from lazyclip._lerobot.keys import all_names, keys_for
+from lazyclip._lerobot.metadata import LeRobotMetadata, positions_of
+from lazyclip._lerobot.mixture import DATASET
+from lazyclip._lerobot.saved_frames import Leads, SavedFrames, saved_frames
+from lazyclip._reference.rows import References
+from lazyclip._sources import catalog
+from lazyclip._torchrl.saving import naming
+from lazyclip._torchrl.saving.stored import Key, StoredSteps
+from lazyclip._torchrl.saving.survey import BufferContents, as_key, shown
+from lazyclip._writing.episode import OBSERVATION
+from lazyclip.errors import UsageError
+from lazyclip.ref import holds_references
+
+_MOST_FOLDERS_DOWN = 6
+_MASKS = {"_is_missing": "only some of them have", "_dim_is_pad": "they have other widths of"}
+
+
+class LoadedDataset:
+    """`names` has LeRobot's name for each key that it was loaded with."""
+
+    def __init__(self, metadata: LeRobotMetadata, names: dict[Key, str]) -> None:
+        self.metadata, self.names, self.frames = metadata, names, saved_frames(metadata)
+        self.positions: dict[int, int] = {}  # For each episode in use, its place among those.
+        self._numbers = metadata._episodes["episode_index"]
+        self._order = np.argsort(self._numbers)
+        self._leads: dict[str, Leads] = {}
+        self.splits: dict[int, list[str]] = {}
+        for split, episodes in metadata.splits.items():
+            for episode in episodes:
+                self.splits.setdefault(episode, []).append(split)
+
+    def position_of(self, episode: int) -> int:
+        return int(positions_of(np.array([episode]), self._numbers, self._order)[0])
+
+    def feature(self, key: Key) -> dict[str, Any]:
+        return self.metadata.features.get(self.names.get(key, ""), {})
+
+    @functools.cached_property
+    def rows(self) -> Dataset:
+        """The observations of the episodes in use, with their final ones."""
+        names = [name for name in self.names.values() if name in self.metadata.features]
+        cameras = [name for name in names if name in self.metadata.cameras]
+        columns = [name for name in names if name.startswith(OBSERVATION) and name not in cameras]
+        selected = np.array(list(self.positions))
+        rows = Dataset(
+            self.metadata, selected, cameras, columns, shared=False, allow_misplaced=True
+        )
+        rows.load_finals([*cameras, *columns])
+        return rows
+
+    def lead(self, camera: str, form: SavedFrames, episode: int) -> np.ndarray | None:
+        if camera not in self._leads:
+            self._leads[camera] = Leads(self.metadata, camera, form)
+        return self._leads[camera].of(episode)
+
+
+class Origin(NamedTuple):
+    """The rows of a dataset that an episode is."""
+
+    dataset: LoadedDataset
+    episode: int
+    position: int  # In the dataset's metadata.
+    first: int
+    stop: int
+
+    @property
+    def is_to_the_end(self) -> bool:
+        return self.stop == self.dataset.metadata._episodes["length"][self.position]
+
+    def values(self, key: Key, rows: Ints) -> np.ndarray | None:
+        """Of an observation, with frames as `[N, C, H, W]`. None if the dataset lacks it."""
+        name, steps = self.dataset.names.get(key), self.dataset.rows
+        episode = np.full_like(rows, self.dataset.positions[self.position])
+        if name in steps.cameras:
+            return Reader().read([steps.request(name, episode, rows)])[0].numpy()
+        return steps.column(name, episode, rows) if name in steps.names else None
+
+    def lead(self, key: Key, form: SavedFrames) -> np.ndarray | None:
+        """The older frames of the first stack."""
+        stored = self.dataset.lead(self.dataset.names[key], form, self.episode)
+        if not self.first:
+            return stored
+        rows = self.first + np.arange(1 - form.depth, 0)
+        frames = self.values(key, rows.clip(0))
+        assert frames is not None
+        frames = frames[:, : form.channels].transpose(0, 2, 3, 1)
+        if stored is not None:
+            frames[rows < 0] = stored[rows[rows < 0]]
+        return frames
+
+
+def is_mask_of_mixture(key: Key) -> bool:
+    return key[-1].endswith(tuple(_MASKS))
+
+
+def refuse_gaps_in_mixture(steps: StoredSteps, cameras: Sequence[NestedKey] | None) -> None:
+    """A mixture's samples have zeros for what a dataset lacks. Saved, those would pass for data."""
+    row, faults = steps.stored(0), []
+    wanted = (
+        None
+        if cameras is None
+        else {*map(as_key, [cameras] if isinstance(cameras, str) else cameras)}
+    )
+    for key in row if DATASET in row else ():
+        for suffix, cause in _MASKS.items():
+            masked = (*key[:-1], key[-1].removesuffix(suffix))
+            is_left_out = (
+                wanted is not None and masked not in wanted and holds_references(row.get(masked))
+            )
+            if masked != key and not is_left_out:
+                faults.append(f"{cause} {shown(masked)}")
+    if faults:
+        raise UsageError(
+            f"The datasets of this mixture differ, so they can't be one: {'; '.join(faults)}"
+            ". Save them apart, or load only what they share, with cameras= and columns=."
+        )
+
+
+def _root_of(path: str) -> str | None:
+    for _ in range(_MOST_FOLDERS_DOWN):
+        path = path.rpartition("/")[0]
+        if path.rstrip("/").endswith(":"):  # Only a URL's scheme is left.
+            break
+        if exists(f"{path}/meta/info.json"):
+            return path
+    return None
+
+
+def find_origins(
+    steps: StoredSteps, survey: BufferContents, episodes: Sequence[Ints]
+) -> list[Origin | None]:
+    """A buffer knows its datasets, and in a tensordict the references lead to them."""
+    own = naming.own_keys(survey.columns)
+    if not own:
+        return [None] * len(episodes)
+    present = {*survey.columns, *survey.cameras}
+    root_of = functools.cache(_root_of)
+
+    @functools.cache
+    def of_buffer(number: int) -> LoadedDataset:
+        selection = steps.mixture.selections[number]
+        names = {key: name for key, name in selection.names.items() if key in present}
+        return LoadedDataset(selection.steps.metadata, names)
+
+    @functools.cache
+    def at_root(root: str) -> LoadedDataset:
+        metadata = LeRobotMetadata(root)
+        keys = keys_for(all_names(metadata), metadata._saved_keys)
+        return LoadedDataset(metadata, {key: name for name, key in keys.items() if key in present})
+
+    def dataset_of(step: int) -> LoadedDataset | None:
+        if steps.mixture is not None:
+            return of_buffer(int(survey.columns[DATASET][step]) if steps.mixture.several else 0)
+        found = None
+        for key, value in steps.stored(step).items():
+            if not holds_references(value) or not value.get("guard").all():
+                continue
+            address = References.of(value).addresses[0]
+            root = root_of(catalog.whereabouts(address))
+            if root is None:
+                continue
+            found = at_root(root)
+            for camera in found.metadata.cameras if key in present else ():
+                # The user may have loaded it under another key.
+                if f"/{camera}/" in address.path or address.extra.endswith(camera.encode()):
+                    found.names.setdefault(key, camera)
+        return found
+
+    origins: list[Origin | None] = []
+    for rows in episodes:
+        dataset = dataset_of(int(rows[0]))
+        episode = int(survey.columns[own["episode_index"]][rows[0]])
+        first, last = map(int, survey.columns[own["frame_index"]][rows[[0, -1]]])
+        position = dataset.position_of(episode) if dataset else -1
+        if dataset is None or position < 0:
+            origins.append(None)
+        else:
+            dataset.positions.setdefault(position, len(dataset.positions))
+            origins.append(Origin(dataset, episode, position, first, last + 1))
+    return origins
+
+
+def names_of_elements(datasets: Sequence[LoadedDataset], key: Key) -> Any:
+    """Such as the joints of a state. Datasets that disagree can't be joined."""
+    named = [each for each in datasets if each.feature(key).get("names")]
+    for other in named:
+        ours, theirs = named[0].feature(key)["names"], other.feature(key)["names"]
+        if _flat(ours) != _flat(theirs):
+            raise UsageError(
+                f"The datasets differ in what {shown(key)} holds: {ours} in "
+                f"{named[0].metadata.root}, but {theirs} in {other.metadata.root}. Save them "
+                "apart, or give them the same names in meta/info.json if they are the same."
+            )
+    return named[0].feature(key)["names"] if named else None
+
+
+def _flat(names: Any) -> list[Any]:
+    """LeRobot once wrote them as `{"motors": [...]}`."""
+    groups = names.values() if isinstance(names, dict) else [names]
+    return [name for group in groups for name in (group if isinstance(group, list) else [group])]
