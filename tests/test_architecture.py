@@ -72,7 +72,7 @@ def imports(module, walk=ast.walk):
 
 
 def test_every_part_has_a_layer():
-    assert set(map(part_of, TREES)) <= set(LEVEL)
+    assert set(map(part_of, TREES)) == set(LEVEL)
 
 
 @pytest.mark.parametrize("part", sorted(LEVEL))
@@ -104,7 +104,8 @@ def test_only_its_backend_imports_torchcodec():
 def test_no_two_classes_share_a_name():
     nodes = [node for tree in TREES.values() for node in ast.walk(tree)]
     names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
-    assert not [name for name, count in names.items() if count > 1]
+    # The drop-in and `lazyclip.lerobot` each stand in for LeRobot's class of that name.
+    assert [name for name, count in names.items() if count > 1] == ["LeRobotDataset"]
 
 
 def test_examples_import_only_what_is_documented():

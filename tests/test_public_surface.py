@@ -1,4 +1,4 @@
-"""What has been released stays: public_surface.txt only ever grows.
+"""What is public is listed in public_surface.txt. A line goes only with a step in the changelog.
 
 After adding a name or an argument on purpose, run this file as a script to append it.
 """
@@ -9,6 +9,8 @@ from pathlib import Path
 
 import lazyclip
 import lazyclip.distributed
+import lazyclip.lerobot
+import lazyclip.sb3
 from lazyclip import cli
 
 LISTED = Path(__file__).with_name("public_surface.txt")
@@ -42,7 +44,7 @@ def describe(name, value):
 
 
 def surface():
-    for module in (lazyclip, lazyclip.distributed):
+    for module in lazyclip, lazyclip.distributed, lazyclip.lerobot, lazyclip.sb3:
         yield from describe(module.__name__, module)
     for command in cli._COMMANDS:
         name = command.__name__.rpartition(".")[2].replace("_", "-")
