@@ -12,7 +12,7 @@ from lazyclip import VideoClipRef
 from lazyclip._decode import driver
 from lazyclip._io.locate import list_files
 from lazyclip._sources import catalog
-from lazyclip.cli import optimize
+from lazyclip.cli import units
 from tests._io.mock_stores import SECRET, as_scheme
 from tests.numbered import AWKWARD, TESTS, numbers
 
@@ -23,7 +23,7 @@ CAMERA = ("observation", "image", "wrist")
 @pytest.fixture(autouse=True)
 def served(server, monkeypatch):
     pytest.importorskip("pyarrow")
-    monkeypatch.setattr(optimize, "_SECONDS_TIMED", 0.01)
+    monkeypatch.setattr(units, "_SECONDS_TIMED", 0.01)
     for version in ("v21", "v30"):
         shutil.copytree(DATASETS / version, server.folder / version)
 
