@@ -189,7 +189,9 @@ class Dataset:
         return Request([records.unpack(table[n].tobytes())[0] for n in used], which, frames)
 
     def _locate(self, episode: Ints, row: Ints) -> _Rows:
-        episode, row = np.broadcast_to(episode, row.shape).reshape(-1), row.reshape(-1)
+        if np.shape(episode) != row.shape:
+            episode = np.broadcast_to(episode, row.shape)
+        episode, row = np.ravel(episode), row.reshape(-1)
         last = self.lengths[episode] - 1
         final, row = np.flatnonzero(row > last), np.minimum(row, last)
         offsets = self._head[episode] + row
