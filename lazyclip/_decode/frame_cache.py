@@ -11,6 +11,7 @@ import stat
 import time
 import weakref
 from collections import Counter
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -155,13 +156,16 @@ class FrameCache(FrameStore):
         contents, versions = self._contents, [video.version() for video in job.videos]
         pairs = zip(job.videos, versions, strict=True)
         new = [(video, now) for video, now in pairs if contents.get(video, (False,))[0] != now]
-        lasting = self._memory is None
-        found = run_all(lambda pair: content_of(*pair, lasting), new, job.reader.num_threads)
-        for (video, now), content in zip(new, found, strict=True):
-            contents[video] = now, content
+
+        def identify(pair: tuple[Video, Hashable]) -> None:
+            video, now = pair
+            contents[video] = now, content_of(video, now, lasting=self._memory is None)
+
+        if new:
+            run_all(identify, new, job.reader.num_threads)
         return [contents[video][1] for video in job.videos]
 
-    def _by_batch(self, job: DecodeJob, contents: list[bytes | None]) -> Any:
+    def _by_batch(self, job: DecodeJob, contents: list[bytes | None]) -> Iterator[Any]:
         """For each batch: its number, its places in `job.wanted`, and their keys and seeds."""
         wanted, batches = job.wanted, job.batches
         known = np.array([content is not None for content in contents], bool)[wanted.video]

@@ -20,6 +20,7 @@ from lazyclip._decode import driver, frame_cache, frame_file
 from lazyclip._decode.reader import Reader
 from lazyclip._decode.request import Request
 from lazyclip._sources import catalog
+from tests._io.range_server import RangeServer
 from tests.numbered import numbers, write_video
 
 FRAME = 3 * 48 * 64
@@ -108,7 +109,7 @@ class Rows:
         return decoded(self.reader, self.paths, ALL[index::12])
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_workers_fill_one_cache_which_outlasts_them(episodes, start):
     reader = Reader(cache_bytes=10**7)
     options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": start}
@@ -147,6 +148,17 @@ def test_a_changed_video_never_gets_an_old_frame(tmp_path, place, keeps_time):
         assert numbers(each.read([request([path], [7])])[0]) == [507]
         with pytest.raises(VideoChangedError):
             each.read([old])
+
+
+def test_a_folder_spares_a_server_its_requests(episodes, tmp_path):
+    with RangeServer(episodes[0].parent) as server:
+        urls = [f"{server.root}/{path.name}" for path in episodes]
+        wanted = request(urls, ALL)
+        Reader(cache_dir=tmp_path).read([wanted])
+        catalog.clear_video_decoder_cache()
+        server.take()
+        assert numbers(Reader(cache_dir=tmp_path).read([wanted])[0][::40]) == [0, 100, 200]
+        assert server.take()[0] == 0
 
 
 def test_another_bound_keeps_what_fits(episodes, tmp_path, own, small_segments):

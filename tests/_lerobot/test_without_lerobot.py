@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 from lazyclip import UsageError
 from lazyclip.lerobot import LeRobotDataset, LeRobotDatasetMetadata
@@ -80,6 +80,23 @@ def test_batches_of_images_and_depth_at_another_size(home, workers):
             assert not batch[camera][:, :, :8].any()
         assert batch["z"][:, 0, -1, -1].tolist() == pytest.approx(batch["index"].tolist())
     assert dataset.features[TOP_NAME]["shape"] == [32, 32, 3]
+
+
+@pytest.mark.parametrize("return_uint8", [False, True])
+def test_a_workers_batch_is_that_of_the_default_collation(home, return_uint8, monkeypatch):
+    windows = {TOP_NAME: [-1 / 30, 0], "action": [0, 1 / 30]}
+    options = {"delta_timestamps": windows, "return_uint8": return_uint8}
+    dataset = LeRobotDataset("me/robot", episodes=[1], **options)
+    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", None)  # It needs no /dev/shm.
+
+    batches = list(DataLoader(dataset, 7, num_workers=1, multiprocessing_context="fork"))
+    for batch, rows in zip(batches, np.split(np.arange(20), [7, 14]), strict=True):
+        expected = default_collate([dict(dataset[row]) for row in rows])
+        assert type(batch) is dict and list(batch) == list(expected)
+        assert batch.pop("task") == expected.pop("task")
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+        batch[TOP_NAME].zero_()
+        torch.save(batch, home / "batch.pt")
 
 
 @pytest.mark.parametrize(

@@ -296,6 +296,17 @@ def test_an_unscanned_video_that_is_replaced_is_refused(unscanned, v30, read_bef
         unscanned[5]
 
 
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_scan_loses_no_cached_frames(unscanned, v30, scans, tmp_path, on_disk):
+    cache = {"cache_bytes": 10**8, "cache_dir": tmp_path if on_disk else None}
+    buffer = LeRobotReplayBuffer(v30, batch_size=1, cameras=[WRIST_NAME], episodes=[0], **cache)
+    buffer[:]
+    assert len(scans) == on_disk
+    lazyclip.VideoClipRef.from_file(v30 / WRIST_30)
+    lazyclip.clear_video_decoder_cache()
+    assert shown(buffer[:][WRIST]) == rows_of(0) and buffer.cache_info()[:2] == (37, 37)
+
+
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
