@@ -7,13 +7,17 @@ from pathlib import Path
 
 from lazyclip._importers import hdf5
 from lazyclip._importers.arrays import JPEG, first_image
-from lazyclip._importers.episode import SWAP, SourceEpisode
+from lazyclip._importers.episode import SHIFT, SWAP, SourceEpisode
 from lazyclip._importers.source import Reading, SourceDataset, stamp
 from lazyclip._writing.episode import ACTION, Entry, camera_name
 
 _OPENCV = (
     "Red and blue are exchanged, on the assumption that the JPEGs were written through OpenCV, as "
     "ALOHA's are. The files can't tell, so check the contact sheet."
+)
+_AS_RECORDED = (
+    "Observations and actions are paired as they were recorded. On a real robot's data, ACT's own "
+    "loader starts each chunk of actions one row earlier."
 )
 _BASE = (
     "base_action is appended to the action, as in Mobile ALOHA's trainer, but is not smoothed. "
@@ -41,6 +45,8 @@ def _load(choices: Reading, path: Path) -> SourceEpisode:
     episode.state, episode.action = ["observation.qpos"], [ACTION, "base_action"]
     if "base_action" in found:
         episode.advice["action"] = _BASE
+    if not file.attrs.get("sim", True):
+        episode.advice[SHIFT] = _AS_RECORDED
     for key, rows in found.items():
         name = key.removeprefix("observations.")
         if key == "compress_len":  # Its order of cameras is not stored.

@@ -17,7 +17,7 @@ from lazyclip._importers.arrays import LazyArray
 from lazyclip._importers.episode import INSTRUCTIONS, SourceEpisode
 from lazyclip._importers.limits import MAX_ARRAY_BYTES, MAX_EPISODES
 from lazyclip._importers.source import Reading, SourceDataset, only, stamp, unreadable
-from lazyclip._io.files import read_json
+from lazyclip._io.files import expecting, read_json
 from lazyclip._writing import kinds
 from lazyclip._writing.episode import STATE, Entry
 from lazyclip.errors import InvalidVideoError
@@ -60,16 +60,18 @@ def find(path: Path, choices: Reading) -> SourceDataset | None:
     steps = dict(_leaves(described.pop("steps")["sequence"]["feature"], ""))
     constants = dict(_leaves({"featuresDict": {"features": described}}, ""))
     load = partial(_load, choices, steps, constants)
-    counts = [[int(count) for count in split["shardLengths"]] for split in info["splits"]]
-    if any(count < 0 for each in counts for count in each):
-        raise ValueError(f"{found.name} has a negative count in shardLengths")
+    with expecting(str(found)):
+        name = str(info["name"])
+        counts = [[int(count) for count in split["shardLengths"]] for split in info["splits"]]
+        if any(count < 0 for each in counts for count in each):
+            raise ValueError("shardLengths has a negative count")
     MAX_EPISODES.check(sum(max(1, count) for each in counts for count in each), str(found))
     entries, shards = [], []
     for split, each in zip(info["splits"], counts, strict=True):
         for number, count in enumerate(each):
             shards.append(found.with_name(_shard_name(info, split, number)))
             entries += _listed(shards[-1], str(split["name"]), number, count, load)
-    return SourceDataset("RLDS", entries, list(filter(Path.exists, shards)), str(info["name"]))
+    return SourceDataset("RLDS", entries, list(filter(Path.exists, shards)), name)
 
 
 def _listed(shard: Path, split: str, number: int, count: int, load: Any) -> list[Entry]:
@@ -112,6 +114,8 @@ def _values(key: str, example: dict[str, Any], feature: dict[str, Any], count: i
     tensor = feature.get("tensor") or {"dtype": "int64" if "classLabel" in feature else "string"}
     shape = [int(size) for size in tensor.get("shape", {}).get("dimensions", [])]
     if -1 in shape or "sequence" in feature or (tensor["dtype"] == "string" and shape):
+        return None
+    if tensor.get("optional") and not len(example.get(key, ())):
         return None
     stored = example[key]
     if tensor["dtype"] == "string":
@@ -198,6 +202,9 @@ def _load(
             episode.add_instruction(key, values)
         rows = np.broadcast_to(values, (episode.length, *values.shape[1:]))
         episode.add_column(name, LazyArray.of(key, rows))
+    for key in sorted(example.keys() - {*constants, *(f"steps/{key}" for key in steps)}):
+        if not key.startswith(tuple(episode.mapping)):  # Or it is a piece of a ragged feature.
+            episode.leave_out(key, "features.json does not describe it")
     for number in (2, 3):  # DROID often has only these.
         spare = found.get(f"language_instruction_{number}")
         if spare is not None and any(spare.ravel()):

@@ -18,6 +18,7 @@ from lazyclip._importers.source import Reading, SourceDataset, stamp
 from lazyclip._io.files import read_json
 from lazyclip._writing.episode import OBSERVATION, Entry, camera_name
 from lazyclip._writing.kinds import DEPTH
+from lazyclip.errors import InvalidVideoError
 
 _SIDES = ("left", "right")
 _OLDER_JOINTS = [f"joint_action.{side}_{part}" for side in _SIDES for part in ("arm", "gripper")]
@@ -71,7 +72,10 @@ def _add_observation(episode: SourceEpisode, name: str, rows: LazyArray) -> None
 def _take_wording(episode: SourceEpisode, origin: str, wordings: Any) -> None:
     if not isinstance(wordings, list) or not all(isinstance(one, str) for one in wordings):
         raise ValueError(f"{origin} is not a list of texts")
-    episode.tasks, episode.mapping[origin] = next(iter(wordings), ""), _WORDINGS
+    if wordings:
+        episode.tasks, episode.mapping[origin] = wordings[0], _WORDINGS
+    else:
+        episode.leave_out(origin, "it lists no wording where RoboTwin does")
 
 
 def _load_older(choices: Reading, path: Path) -> SourceEpisode:
@@ -84,6 +88,8 @@ def _load_older(choices: Reading, path: Path) -> SourceEpisode:
     if _instructions(path).exists():
         said = read_json(str(_instructions(path)))
         _take_wording(episode, "instructions/*.json", said.get("seen") or said.get("unseen") or [])
+    elif _instructions(path).parent.is_dir():
+        raise InvalidVideoError(f"{_instructions(path)} is missing")
     for key, rows in found.items():
         _add_observation(episode, key.removeprefix("observation."), rows)
     hdf5.add_attributes(episode, file)

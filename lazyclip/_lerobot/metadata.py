@@ -29,7 +29,7 @@ _EPISODES_PATH = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
 _LONGEST_TEMPLATE, _PADDING = 1024, re.compile(r"(.?[<>^=])?0?\d{0,2}[ds]?")
 _VIDEO_FIELDS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
 
-# What lazyclip's writer adds to the format. It is a stored format, which docs/converting.md gives.
+# What lazyclip's writer adds to the format. It is in docs/formats/written-datasets.md.
 # The version also covers the `lazyclip/` columns and the spare frames.
 EXTENSION_PATH, EXTENSION_VERSION = "meta/lazyclip.json", 1
 HAS_FINAL = "lazyclip/has_final"

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import re
+import struct
 import zlib
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 LEAD = "lazyclip/lead/"
 # How floats were made of 256 levels: the precision of the arithmetic, and what it did.
 FLOAT_FORMS = ("float32 / 255", "float32", "float32 * (1 / 255)", "float64 / 255")
+_SIZE = struct.Struct("<II")
 _DTYPES = re.compile(r"uint(8|16|32|64)|int(8|16|32|64)|bfloat16|float(16|32|64)")
 
 
@@ -55,17 +57,19 @@ def saved_frames(metadata: LeRobotMetadata) -> dict[str, SavedFrames]:
     return found
 
 
+def pack_lead(frames: np.ndarray) -> bytes:
+    """With its own size, as `lazyclip optimize` resizes only the videos."""
+    return _SIZE.pack(*frames.shape[1:3]) + zlib.compress(frames.tobytes())
+
+
 class Leads:
     """The frames from before each episode that its first stacks show."""
 
     def __init__(self, metadata: LeRobotMetadata, camera: str, saved: SavedFrames) -> None:
         self._name = f"{metadata.root}/meta/episodes ({LEAD}{camera})"
         self._packed: dict[int, bytes | None] = {}
-        feature = metadata.features[camera]
-        height, width, _ = feature["shape"]
-        MAX_FRAME_PIXELS.check(height * width, self._name)
-        self._shape = (saved.depth - 1, height, width, saved.channels)
-        self._dtype = np.dtype(np.uint8 if feature["dtype"] == "video" else np.float32)
+        self._saved, is_video = saved, metadata.features[camera]["dtype"] == "video"
+        self._dtype = np.dtype(np.uint8 if is_video else "<f4")
         for path in metadata._episode_files():
             with files.open_parquet(open_source(path)) as parquet:
                 if LEAD + camera in parquet.schema_arrow.names:
@@ -81,8 +85,11 @@ class Leads:
             return None
         with files.expecting(self._name):
             try:
-                size = math.prod(self._shape) * self._dtype.itemsize
-                data = zlib.decompressobj().decompress(packed, size + 1)
-            except zlib.error as error:
+                height, width = _SIZE.unpack_from(packed)
+                MAX_FRAME_PIXELS.check(height * width, self._name)
+                shape = (self._saved.depth - 1, height, width, self._saved.channels)
+                size = math.prod(shape) * self._dtype.itemsize
+                data = zlib.decompressobj().decompress(packed[_SIZE.size :], size + 1)
+            except (struct.error, zlib.error) as error:
                 raise ValueError(error) from error
-            return np.frombuffer(bytearray(data), self._dtype).reshape(self._shape)
+            return np.frombuffer(bytearray(data), self._dtype).reshape(shape)

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import json
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyclip._lerobot.saved_frames import pack_lead
 from lazyclip._runtime.files import drafting
 from lazyclip._writing import columns, kinds, pixels, video
 from lazyclip._writing.coding import EncodingOptions, encode_depth
@@ -111,7 +111,7 @@ def write_part(
             file = name if camera.feature.kind == VIDEO else "table"
             sizes[file] = sizes.get(file, 0) + sum(n for block in camera.blocks for n, _ in block)
         for name, lead in episode.leads.items():
-            archive.writestr(f"lead/{name}", zlib.compress(cameras[name].resized(lead).tobytes()))
+            archive.writestr(f"lead/{name}", pack_lead(cameras[name].resized(lead)))
         for name, given in episode.columns.items():
             height = kinds.height_axis(given.shape[1:], episode.sizes)
             if options.size and height is not None:

@@ -19,6 +19,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from lazyclip import LazyClipError, convert_to_lerobot
 from lazyclip._importers import tfrecord
@@ -174,12 +175,16 @@ def mutate_record(path, rng):
 
 
 def fuzz(folder, first, count):
-    sources = [recorded.rlds(folder / "rlds", depth=True), recorded.pusht(folder / "pusht.zarr")]
+    rlds = recorded.rlds(folder / "rlds", depth=True)
+    minari, _ = recorded.minari_dataset(folder, pytest.MonkeyPatch(), "arrow")
+    sources = [rlds, rlds, recorded.pusht(folder / "pusht.zarr"), minari]
     counts, failures = Counter(), []
     for seed in range(first, first + count):
         rng = random.Random(seed)
-        source = sources[seed % 4 == 0]
-        path = rng.choice(sorted(p for p in source.rglob("*") if p.is_file()))
+        source = sources[seed % 4]
+        path = rng.choice(
+            sorted(p for p in source.rglob("*") if p.is_file() and p.parent.name not in "01")
+        )
         original = path.read_bytes()
         if original.startswith(b"{") and len(original) > 4:
             mutate_json(path, rng)

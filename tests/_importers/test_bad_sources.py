@@ -192,7 +192,16 @@ def test_sizes_past_a_limit_are_refused_before_anything_is_allocated(tmp_path):
 
 @pytest.mark.slow
 def test_mutated_sources_convert_or_are_refused(tmp_path):
-    for package in ("h5py", "zarr", "google_crc32c"):
+    for package in ("h5py", "zarr", "google_crc32c", "minari"):
         pytest.importorskip(package)
     counts = in_capped_child("fuzz", tmp_path, 0, 400)
     assert counts["refused"] > 100 and counts["converted"] > 20
+
+
+def test_a_missing_or_unknown_file_of_instructions_is_never_passed_over(tmp_path):
+    source = recorded.robotwin(tmp_path / "task")
+    (source / "instructions/episode1.json").write_text('{"text": "lift"}')
+    assert "instructions/*.json is left out" in converted(source).notes
+    (source / "instructions/episode1.json").unlink()
+    with pytest.raises(InvalidVideoError, match=r"episode1\.json is missing"):
+        converted(source, tmp_path / "out")

@@ -20,6 +20,7 @@ from tests._importers.recorded import (
     read_back,
     vectors,
 )
+from tests._torchrl.saving.test_save import assert_same, stacked
 from tests.numbered import TESTS
 
 V1 = TESTS / "data/lerobot/written-v1"
@@ -44,6 +45,19 @@ def test_a_saved_buffers_keys_and_shapes():
     loaded = LeRobotReplayBuffer(V1 / "saved", batch_size=1, transitions=True)[:]
     for key, values in expected.items(True, True):
         assert torch.equal(loaded[key], values), key
+
+
+def stacks_and_flags():
+    """What written-v1/restored was saved from."""
+    steps = stacked(torch.cat([episode(e, 3, 1) for e in range(2)]), 3)[1:]
+    for step in (steps, steps["next"]):
+        step["pixels"], step["holding"] = step["pixels"] / 255, step["step_count"] > 1
+    return steps
+
+
+def test_a_saved_buffers_stacks_floats_and_flags():
+    loaded = LeRobotReplayBuffer(V1 / "restored", batch_size=1, transitions=True)[:]
+    assert_same(loaded, stacks_and_flags())
 
 
 def test_the_writer_still_writes_version_1(tmp_path):

@@ -166,7 +166,9 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         windows = options.windows_of(mixture, delta_timestamps or {}, tolerance_s)
         restoring: list[Any] = []
         if decode_video:
-            windows, restoring = restore.restorers(mixture, windows, cast=dtype is not None)
+            windows, restoring = restore.restorers(
+                mixture, windows, cast=dtype is not None, keep_aspect=keep_aspect
+            )
         chain: list[Any] = [AddNeighbours(mixture, windows)]
         if decode_video:
             decoding: dict[str, Any] = dict(dtype=dtype, backend=backend, num_threads=num_threads)

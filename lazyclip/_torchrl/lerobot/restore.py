@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, unravel_key
 
+from lazyclip._decode import padding
 from lazyclip._lerobot.keys import beside
 from lazyclip._lerobot.mixture import DATASET, Mixture, Windows
 from lazyclip._lerobot.saved_frames import FLOAT_FORMS, Leads, SavedFrames, saved_frames
@@ -25,7 +26,7 @@ def float_table(form: str, dtype: torch.dtype) -> torch.Tensor:
     return tables[FLOAT_FORMS.index(form)].to(dtype)
 
 
-def restorers(mixture: Mixture, windows: Windows, cast: bool) -> tuple[Windows, list[Any]]:
+def restorers(mixture: Mixture, windows: Windows, **options: Any) -> tuple[Windows, list[Any]]:
     """The windows with those that stacks are made of, and the transform, if one is needed.
 
     A camera stays as it is decoded if the user gave it a window, or if the datasets differ in it.
@@ -43,15 +44,21 @@ def restorers(mixture: Mixture, windows: Windows, cast: bool) -> tuple[Windows, 
         for selection, own in zip(mixture.selections, more, strict=True):
             if form.depth > 1 and key in selection.names:
                 own[key] = np.arange(1 - form.depth, 1)
-    return more, [RestoreFrames(mixture, forms, cast)] if forms else []
+    return more, [RestoreFrames(mixture, forms, **options)] if forms else []
 
 
 class RestoreFrames(BufferTransform):
     """With `cast`, the user has asked for a dtype, and only the shape is restored."""
 
-    def __init__(self, mixture: Mixture, forms: Mapping[Key, dict[str, Any]], cast: bool) -> None:
+    def __init__(
+        self,
+        mixture: Mixture,
+        forms: Mapping[Key, dict[str, Any]],
+        cast: bool,
+        keep_aspect: bool | str,
+    ) -> None:
         super().__init__()
-        self._mixture, self._cast = mixture, cast
+        self._mixture, self._cast, self._keep_aspect = mixture, cast, keep_aspect
         self._forms = {key: SavedFrames(**fields) for key, fields in forms.items()}
         self._leads = {
             (key, number): Leads(selection.steps.metadata, selection.names[key], form)
@@ -61,7 +68,8 @@ class RestoreFrames(BufferTransform):
         }
 
     def arguments(self) -> dict[str, Any]:
-        return {"forms": {k: form._asdict() for k, form in self._forms.items()}, "cast": self._cast}
+        forms = {key: form._asdict() for key, form in self._forms.items()}
+        return {"forms": forms, "cast": self._cast, "keep_aspect": self._keep_aspect}
 
     @torch.compiler.disable
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -87,9 +95,17 @@ class RestoreFrames(BufferTransform):
         for row in np.flatnonzero(counts).tolist():
             lead = self._leads[key, datasets[row] if datasets else 0].of(episodes[row])
             if lead is not None:
-                lead = pixels.resized(lead[-counts[row] :], (frames.shape[3], frames.shape[4]))
-                frames[row, : counts[row]] = torch.from_numpy(lead).permute(0, 3, 1, 2)
+                self._fill(frames[row, : counts[row]], lead[-counts[row] :])
         return frames
+
+    def _fill(self, frames: torch.Tensor, lead: np.ndarray) -> None:
+        """At the size, and with the margins, that the frames were decoded with."""
+        size = box = (frames.shape[2], frames.shape[3])
+        if self._keep_aspect:
+            size = padding.fit_inside(lead.shape[1], lead.shape[2], box)
+        top, left = padding.corner_of(size, box, self._keep_aspect)
+        fitted = torch.from_numpy(pixels.resized(lead, size)).permute(0, 3, 1, 2)
+        frames[:, :, top : top + size[0], left : left + size[1]] = fitted
 
 
 def _valued(frames: torch.Tensor, form: SavedFrames) -> torch.Tensor:

@@ -114,6 +114,16 @@ def test_restored_stacks_can_be_resized_cast_pooled_or_declined(save):
     assert_same(batch, steps[batch["index"]])
 
 
+def test_the_frames_before_an_episode_are_resized_as_the_others_are(save, tmp_path, command):
+    steps, options = stacked(played(), 2), {"size": (24, 24), "keep_aspect": True}
+    whole, late = save(steps), save(steps[2:])
+    assert torch.equal(buffer(late, **options)[0]["pixels"], buffer(whole, **options)[2]["pixels"])
+    command("optimize", late, tmp_path / "small", "--size", "16x24")
+    assert torch.equal(
+        buffer(tmp_path / "small")[0]["pixels"], buffer(whole, size=(16, 24))[2]["pixels"]
+    )
+
+
 def test_a_stack_that_its_frames_cannot_give_back_is_refused(save):
     steps = stacked(played(), 2)
     steps["next", "pixels"][4, 0] += 1
