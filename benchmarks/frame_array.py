@@ -147,8 +147,9 @@ def in_a_child(function: Any, *arguments: Any) -> Any:
     return answers.get()
 
 
-def measure(workload: str, contestants: list[str], folder: Path) -> dict[str, dict[str, float]]:
-    steps = transitions(workload, folder)
+def measure(
+    workload: str, contestants: list[str], steps: Transitions
+) -> dict[str, dict[str, float]]:
     sizes = {
         name: in_a_child(resident_bytes_per_step, name, workload, steps) for name in contestants
     }
@@ -247,6 +248,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
     parser.add_argument("--no-rivals", action="store_true", help="they need their own packages")
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="for frames (210 MB)")
+    parser.add_argument("--steps", type=int, help="a multiple of 256; by default 2,048 to 8,192")
     parser.add_argument("--save", type=Path, help="a JSON file for the results")
     parser.add_argument("--draw", type=Path, nargs=2, metavar=("JSON", "PNG"))
     parser.add_argument("--dqn", type=int, nargs="?", const=1024, metavar="STEPS")
@@ -260,7 +262,8 @@ def main() -> None:
     contestants, results = [RAW, OURS] + ["sb3-extra-buffers", "cpprb"] * (not args.no_rivals), {}
     print("| Frames | Buffer | Bytes a step | us: add, first lap | add | Sample 32 | Sample 256 |")
     for workload in args.workloads or WORKLOADS:
-        results[workload] = measure(workload, contestants, args.folder)
+        steps = transitions(workload, args.folder, args.steps)
+        results[workload] = measure(workload, contestants, steps)
         print_rows(workload, results[workload])
         gc.collect()
     if args.save:

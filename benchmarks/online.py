@@ -1,7 +1,6 @@
 """Whole training loops with and without the recorder, and its memory over a long run.
 
     python benchmarks/online.py dqn sac [--steps 512]
-    python benchmarks/online.py add
     python benchmarks/online.py memory [--steps 1000000] [--environments 256]
 
 The two loops of a pair take turns, one batch of steps at a time, and their losses are compared.
@@ -23,8 +22,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
-from torchrl.envs import Transform
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 from workloads import machine
 
 from lazyclip import RecordVideoTransform
@@ -72,29 +70,6 @@ def compare(name: str, steps: int, folder: Path) -> None:
     print(f"{name}: {recorded:.1f} steps/s against {raw:.1f} raw, {recorded / raw:.2f} times")
 
 
-class Idle(Transform):
-    def _inv_call(self, tensordict: TensorDict) -> TensorDict:
-        return tensordict
-
-
-def adding(steps: int, folder: Path) -> None:
-    """One `add` of gray Ms. Pac-Man, beside what TorchRL charges for any transform."""
-    from recording import DEFAULT_FOLDER, load_steps
-
-    batches = load_steps("pacman-gray", steps, DEFAULT_FOLDER).split(32)
-    for kind in ReplayBuffer, TensorDictReplayBuffer:
-        transforms = None, Idle(), RecordVideoTransform(folder, in_keys=["pixels"], codec="delta")
-        buffers = [kind(storage=LazyTensorStorage(steps), transform=t) for t in transforms]
-        seconds = np.zeros((len(batches), len(buffers)))
-        for batch, which in np.ndindex(seconds.shape):
-            rows, start = batches[batch].unbind(0), time.perf_counter()
-            for row in rows:
-                buffers[which].add(row)
-            seconds[batch, which] = (time.perf_counter() - start) / len(rows)
-        raw, idle, recorded = 1e6 * np.median(seconds, axis=0)
-        print(f"{kind.__name__}: {raw:.0f} us raw, {idle:.0f} idle, {recorded:.0f} recorded")
-
-
 def resident_megabytes() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
 
@@ -130,8 +105,8 @@ def memory(steps: int, environments: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("runs", nargs="+", choices=["dqn", "sac", "add", "memory"])
-    parser.add_argument("--steps", type=int, help="by default 512; for add 2,048; for memory 10**6")
+    parser.add_argument("runs", nargs="+", choices=["dqn", "sac", "memory"])
+    parser.add_argument("--steps", type=int, help="by default 512; for memory 10**6")
     parser.add_argument("--environments", type=int, default=256, help="for memory")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -140,8 +115,6 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             if name == "memory":
                 memory(args.steps or 1_000_000, args.environments, Path(scratch))
-            elif name == "add":
-                adding(args.steps or 2048, Path(scratch))
             else:
                 compare(name, args.steps or 512, Path(scratch))
 

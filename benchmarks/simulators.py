@@ -89,12 +89,13 @@ WORKLOADS = {
 }
 
 
-def episodes_of(name: str, folder: Path) -> list[np.ndarray]:
+def episodes_of(name: str, folder: Path, steps: int | None = None) -> list[np.ndarray]:
     workload = WORKLOADS[name]
-    path = folder / f"simulator-{name}-{workload.steps}.npz"
+    steps = steps or workload.steps
+    path = folder / f"simulator-{name}-{steps}.npz"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        np.savez(path.with_suffix(".draft.npz"), *workload.play(workload.steps))
+        np.savez(path.with_suffix(".draft.npz"), *workload.play(steps))
         path.with_suffix(".draft.npz").rename(path)
     return [np.ascontiguousarray(frames) for frames in np.load(path).values()]
 
@@ -105,10 +106,10 @@ class Transitions(NamedTuple):
     done: np.ndarray
 
 
-def transitions(name: str, folder: Path) -> Transitions:
+def transitions(name: str, folder: Path, steps: int | None = None) -> Transitions:
     """Frames are stacked along their channels, and an episode's first is repeated."""
     depth, before, after, done = WORKLOADS[name].depth, [], [], []
-    for frames in episodes_of(name, folder):
+    for frames in episodes_of(name, folder, steps):
         taken = (np.arange(len(frames))[:, None] + np.arange(1 - depth, 1)).clip(0)
         stacks = frames[taken].reshape(len(frames), -1, *frames.shape[2:])
         before.append(stacks[:-1])

@@ -6,6 +6,7 @@ They give the batches that SB3's own buffers give, from the same random numbers.
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ try:
     from gymnasium import spaces
     from stable_baselines3 import her
     from stable_baselines3.common import buffers
+    from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
     from stable_baselines3.common.type_aliases import ReplayBufferSamples
 except ImportError as error:
     raise ImportError(
@@ -65,20 +67,33 @@ class ReplayBuffer(buffers.ReplayBuffer):
     """SB3's replay buffer in far less memory: `DQN(..., replay_buffer_class=ReplayBuffer)`.
 
     It takes the arguments of SB3's class. Given a Dict space it makes a `DictReplayBuffer`, and
-    given `n_steps` an `NStepReplayBuffer`. Small observations stay in plain arrays.
+    if it or the algorithm is given `n_steps`, an `NStepReplayBuffer`. Small observations stay in
+    plain arrays.
     """
+
+    _from_algorithm: dict[str, Any]
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
         space = args[1] if len(args) > 1 else options.get("observation_space")
-        if cls is ReplayBuffer and isinstance(space, spaces.Dict):
-            return super().__new__(DictReplayBuffer)
-        if cls is ReplayBuffer and "n_steps" in options:
-            return super().__new__(NStepReplayBuffer)
-        return super().__new__(cls)
+        if cls is not ReplayBuffer or space is None:  # With no space, it is being unpickled.
+            return super().__new__(cls)
+        algorithm = sys._getframe(1).f_locals.get("self")
+        n_steps = {}
+        # SB3 passes these on only to a buffer that it has chosen itself.
+        if isinstance(algorithm, OffPolicyAlgorithm) and getattr(algorithm, "n_steps", 1) > 1:
+            n_steps = {"n_steps": algorithm.n_steps, "gamma": algorithm.gamma}
+        if not n_steps and "n_steps" not in options:
+            return super().__new__(DictReplayBuffer if isinstance(space, spaces.Dict) else cls)
+        if isinstance(space, spaces.Dict):
+            raise UsageError("SB3 has no n-step returns for Dict spaces. Drop n_steps.")
+        made = super().__new__(NStepReplayBuffer)
+        made._from_algorithm = n_steps
+        return made
 
     def __init__(
         self, buffer_size: int, observation_space: Any, *args: Any, **options: Any
     ) -> None:
+        options = vars(self).pop("_from_algorithm", {}) | options
         super().__init__(buffer_size, _without_frames(observation_space), *args, **options)
         self.observation_space = observation_space
         self.obs_shape = buffers.get_obs_shape(observation_space)  # type: ignore[assignment]
@@ -107,7 +122,7 @@ class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):
 
 
 class NStepReplayBuffer(ReplayBuffer, buffers.NStepReplayBuffer):
-    """For n-step returns. Pass `n_steps` and `gamma` in `replay_buffer_kwargs`."""
+    """For n-step returns. It takes `n_steps` and `gamma`."""
 
 
 class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):

@@ -101,12 +101,13 @@ CASES = {
     "one array": (DQN, walks, buffers.ReplayBuffer, ONE_ARRAY),
     "VecNormalize": (DQN, lambda: VecNormalize(walks(2)), buffers.ReplayBuffer, {}),
     "n-step": (DQN, lambda: walks(2), buffers.NStepReplayBuffer, N_STEPS),
+    "n_steps of the algorithm": (DQN, walks, None, {"n_steps": 4, "gamma": 0.8}),
     "Dict": (DQN, lambda: walks(2, 0, keys=("top", "speed", "mode")), buffers.DictReplayBuffer, {}),
     "HER": (DQN, lambda: walks(2, 0, keys=GOALS), stable_baselines3.HerReplayBuffer, {}),
 }
 
 
-@pytest.mark.filterwarnings("ignore:The last trajectory")
+@pytest.mark.filterwarnings("ignore:The last trajectory", "ignore:`n_steps=")
 @pytest.mark.parametrize("case", CASES)
 def test_training_saving_and_taking_over_give_the_weights_of_sb3(case, tmp_path):
     algorithm, make_env, theirs, options = CASES[case]
@@ -124,14 +125,24 @@ def test_training_saving_and_taking_over_give_the_weights_of_sb3(case, tmp_path)
         arrays = seen.values() if isinstance(seen, dict) else [seen]
         compressed = [isinstance(array, FrameArray) for array in arrays]
         assert compressed == [(kind is ours or taken_over) and one.ndim > 3 for one in arrays]
-        assert isinstance(model.replay_buffer, theirs) and model.replay_buffer.full
+        assert isinstance(model.replay_buffer, theirs or buffers.NStepReplayBuffer)
+        assert model.replay_buffer.full
 
     assert found[0].equal(found[1]) and found[0].equal(found[2]) and not found[0].equal(untrained)
 
 
-def test_a_saved_model_keeps_its_buffer_class(tmp_path):
-    learner(DQN, walks(), sb3.ReplayBuffer).save(tmp_path / "model")
-    assert type(DQN.load(tmp_path / "model", walks()).replay_buffer) is sb3.ReplayBuffer
+@pytest.mark.filterwarnings("ignore:`n_steps=")
+@pytest.mark.parametrize(("n_steps", "kind"), [(1, sb3.ReplayBuffer), (5, sb3.NStepReplayBuffer)])
+def test_a_saved_model_gets_the_same_kind_of_buffer_again(tmp_path, n_steps, kind):
+    learner(DQN, walks(), sb3.ReplayBuffer, n_steps=n_steps).save(tmp_path / "model")
+    buffer = DQN.load(tmp_path / "model", walks()).replay_buffer
+    assert type(buffer) is kind and getattr(buffer, "n_steps", 1) == n_steps
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=")
+def test_n_step_returns_of_a_dict_space_are_refused():
+    with pytest.raises(UsageError, match="Drop n_steps"):
+        learner(DQN, walks(1, 0, keys=["top"]), sb3.ReplayBuffer, n_steps=3)
 
 
 def test_a_million_atari_steps_are_allocated_at_once_and_pickle_small():

@@ -173,7 +173,7 @@ class Encoder:
             color_range=context.color_range,
         )
 
-    def encode(self, samples: bytes) -> tuple[bytes, bool]:
+    def encode(self, samples: bytes | memoryview) -> tuple[bytes, bool]:
         """The packet of a frame, and whether it is a keyframe. If `packed`, it is `[H, W, C]`."""
         height, width, _, dtype, *_ = self._picture
         planes = np.frombuffer(samples, dtype)

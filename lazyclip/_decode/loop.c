@@ -2,7 +2,7 @@
  *
  * It includes no FFmpeg header. native.py hands it the functions of the FFmpeg that PyAV loaded,
  * and proves the offsets below before a user's frame depends on them. For the delta codec it hands
- * over zstd's. A run that fails for any reason is only left unmarked: the Python loop then takes
+ * over LZ4's or zstd's. A run that fails for any reason is only left unmarked: the Python loop then takes
  * it, and explains what is wrong. */
 
 /* No "#" formats, and no Py_RETURN_NONE: with a later Python's headers they fail on 3.11. */
@@ -22,6 +22,8 @@
 #include <emmintrin.h>
 #endif
 
+#include "../_frames/packets.h"
+
 #define FIELD(type, base, offset) (*(type *)((char *)(base) + (offset)))
 #define COUNT(view, type) ((int64_t)((view).len / (Py_ssize_t)sizeof(type)))
 
@@ -33,6 +35,7 @@ enum { END_OF_STREAM = -0x20464F45, CORRUPT = 1, BICUBIC = 4, PADDING = 64 };
 enum { KEY = 1, DAMAGED = 16, SKIPPED = 64 };        /* Flags of a plan's packets. */
 enum { REFUSED, FIRST_PLANE, GBR, TO_GBR, TO_RGB };  /* Routes from a frame to its samples. */
 enum { LONGEST_SIDE = 1 << 16, RETURN_AFTER_MS = 100 };
+enum { LANE = 0xFC, READ_AHEAD = 16 << 10, STACK_AHEAD = 8 };
 
 static struct {
     void *(*find_decoder)(const char *), *(*alloc_context)(void *);
@@ -79,10 +82,11 @@ typedef struct {
     Scratch bytes, colours, upright, narrow;
     /* For the delta codec, in place of the above but `bytes`. */
     Zstd zstd;
-    void *inflater;
+    void *inflater;  /* For format 2. */
+    Decompress lz4;  /* For format 3. */
     int packed;
     int64_t table_bytes;
-    Scratch tables, last, change;
+    Scratch tables, last, change, frame_now;
 } Decoder;
 
 typedef struct {
@@ -292,38 +296,55 @@ static int apply_change(uint64_t *restrict frame, int64_t words, const uint64_t 
     return at == stop;
 }
 
-/* The format is in _codec/delta.py. *table is that of the packet before, or -1. */
-static int undo_delta(Job *job, const uint8_t *bytes, Packet packet, int *table, int64_t *next,
-                      int64_t stop) {
+/* Write a delta frame, whose samples may be places in a table, to one row. */
+static int write_samples(Job *job, const uint8_t *frame, int table, int64_t batch, int64_t number) {
     Decoder *d = job->decoder;
-    int keyframe = bytes[0] >> 7, number = bytes[0] & 0x7F;
-    int64_t item = job->item, samples = job->frame_bytes / item;
-    int64_t size = number ? samples : job->frame_bytes;
-    if ((!keyframe && number != *table) || number * 256 * item > d->table_bytes) return 0;
-    int64_t words = (size + 7) / 8, room = keyframe ? size : 8 * (words + (words + 63) / 64);
-    uint8_t *last = reserve(&d->last, job->frame_bytes), *to = keyframe ? last : reserve(&d->change, room);
-    if (!last || !to) return 0;
-    size_t got = d->zstd.decompress(d->inflater, to, room, bytes + 1, packet.size - 1);
-    if (got > (size_t)room) return 0;  /* As zstd's errors are. */
-    if (keyframe ? got != (size_t)size : !apply_change((void *)last, words, (void *)to, got)) return 0;
-    *table = number;
-    const uint8_t *values = number ? d->tables.data + (number - 1) * 256 * item : NULL;
-    for (const Output *outputs = job->outputs.buf; *next < stop && outputs[*next].rank == packet.rank; ++*next) {
-        Output output = outputs[*next];
-        uint8_t *row = row_of(job, output);
-        if (!row) return 0;
-        int packed = output.batch < job->packed.len && ((char *)job->packed.buf)[output.batch];
-        if (packed && !d->packed) return 0;
-        int64_t planes = d->packed && !packed ? job->channels : 1, count = samples / planes;
-        for (int64_t c = 0; c < planes; c++, row += count * item) {
-            const uint8_t *from = last + c * (number ? 1 : item);
-            /* With a constant size, each sample is one move. */
-            if (item == 1) copy_samples(row, from, values, count, planes, 1);
-            else if (item == 4) copy_samples(row, from, values, count, planes, 4);
-            else copy_samples(row, from, values, count, planes, item);
-        }
+    uint8_t *row = row_of(job, (Output){0, batch, number});
+    int packed = row && batch < job->packed.len && ((char *)job->packed.buf)[batch];
+    if (!row || (packed && !d->packed)) return 0;
+    int64_t item = job->item, planes = d->packed && !packed ? job->channels : 1;
+    int64_t count = job->frame_bytes / item / planes;
+    const uint8_t *values = table ? d->tables.data + (table - 1) * 256 * item : NULL;
+    for (int64_t c = 0; c < planes; c++, row += count * item) {
+        const uint8_t *from = frame + c * (table ? 1 : item);
+        /* With a constant size, each sample is one move. */
+        if (item == 1) copy_samples(row, from, values, count, planes, 1);
+        else if (item == 4) copy_samples(row, from, values, count, planes, 4);
+        else copy_samples(row, from, values, count, planes, item);
     }
     return 1;
+}
+
+/* Returns the frame, or NULL. *table is that of the packet before, or -1. A change of format 3
+ * that is not `wanted` is skipped, as no other packet depends on it. See _codec/delta.py. */
+static const uint8_t *undo_packet(Job *job, const uint8_t *bytes, int64_t length, int *table, int wanted) {
+    Decoder *d = job->decoder;
+    int keyframe = bytes[0] & PACKET_KEY, number = bytes[0] & (d->lz4 ? PACKET_TABLE : ~PACKET_KEY);
+    int64_t size = job->frame_bytes / (number ? job->item : 1);
+    if ((!keyframe && number != *table) || number * 256 * job->item > d->table_bytes) return NULL;
+    *table = number;
+    uint8_t *last = reserve(&d->last, job->frame_bytes), *change = reserve(&d->change, longest_change(size));
+    if (!last || !change) return NULL;
+    if (d->lz4) {
+        if (keyframe) return unpack_key(d->lz4, bytes, length, last, size) ? last : NULL;
+        uint8_t *frame = reserve(&d->frame_now, size);
+        if (!frame || !wanted) return frame;
+        return unpack_change(d->lz4, bytes, length, memcpy(frame, last, size), size, change) ? frame : NULL;
+    }
+    int64_t words = (size + 7) / 8, room = keyframe ? size : 8 * words + mask_bytes(size);
+    size_t got = d->zstd.decompress(d->inflater, keyframe ? last : change, room, bytes + 1, length - 1);
+    if (got > (size_t)room) return NULL;  /* As zstd's errors are. */
+    return (keyframe ? got == (size_t)size : apply_change((void *)last, words, (void *)change, got)) ? last : NULL;
+}
+
+static int undo_delta(Job *job, const uint8_t *bytes, Packet packet, int *table, int64_t *next,
+                      int64_t stop) {
+    const Output *outputs = job->outputs.buf;
+    int wanted = *next < stop && outputs[*next].rank == packet.rank;
+    const uint8_t *frame = undo_packet(job, bytes, packet.size, table, wanted);
+    for (; frame && *next < stop && outputs[*next].rank == packet.rank; ++*next)
+        if (!write_samples(job, frame, *table, outputs[*next].batch, outputs[*next].row)) return 0;
+    return frame != NULL;
 }
 
 /* Take every frame that the codec has ready, and write those that outputs from *next want. */
@@ -421,6 +442,63 @@ static int64_t decode_reads(Job *job) {
     return runs;
 }
 
+/* ---- Delta frames of format 3, with no plan: see recorded.py ---- */
+
+typedef struct __attribute__((packed)) { uint64_t place; uint32_t size, crc, check; } Entry;
+typedef struct { const char *path; Py_buffer entries; } Segment;
+typedef struct { int64_t segment, entry, batch, row; } Frame;
+/* An open segment, and the part of it that is in the decoder's `bytes`. */
+typedef struct { int file; int64_t offset, length; } Window;
+
+/* A checked packet. If `later` is near, it comes with the same read. */
+static const uint8_t *packet_at(Job *job, Window *window, Entry entry, Entry later) {
+    int64_t offset = entry.place >> 8, stop = (later.place >> 8) + later.size;
+    if (entry.size < 1 || entry.size > INT32_MAX - PADDING - READ_AHEAD) return NULL;
+    if (offset < window->offset || !within(offset - window->offset, entry.size, window->length)) {
+        int64_t length = within(stop - offset - entry.size, 0, READ_AHEAD) ? stop - offset : entry.size;
+        uint8_t *data = reserve(&job->decoder->bytes, length);
+        window->offset = offset, window->length = data ? pread(window->file, data, length, offset) : 0;
+        if (window->length < entry.size) return NULL;
+    }
+    const uint8_t *bytes = job->decoder->bytes.data + (offset - window->offset);
+    return av.crc32(0, bytes, entry.size) == entry.crc ? bytes : NULL;
+}
+
+/* `wanted` are of one segment, in the order of its entries. */
+static int gather_from(Job *job, const Segment *segment, const Frame *wanted, int64_t count) {
+    const Entry *entries = segment->entries.buf;
+    for (int64_t i = 0; i < count; i++)
+        if (!within(wanted[i].entry, 1, COUNT(segment->entries, Entry))) return 0;
+    Window window = {open(segment->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), 0, 0};
+    const uint8_t *frame = NULL;
+    int64_t i = 0, decoded = -1;
+    for (int table = -1; window.file >= 0 && i < count; i++) {
+        int64_t at = wanted[i].entry, own_key = at, ahead = i;
+        while (own_key >= 0 && own_key != decoded && !(entries[own_key].place & KEY)) own_key--;
+        if (own_key < 0 || (entries[own_key].place ^ entries[at].place) & LANE) break;
+        while (ahead + 1 < count && wanted[ahead + 1].entry <= at + STACK_AHEAD) ahead++;
+        for (int64_t next = own_key == decoded ? at : own_key; decoded != at; next = at) {
+            const uint8_t *bytes = packet_at(job, &window, entries[next], entries[wanted[ahead].entry]);
+            if (bytes && !(bytes[0] & PACKET_KEY) != !(entries[next].place & KEY)) bytes = NULL;
+            frame = bytes ? undo_packet(job, bytes, entries[next].size, &table, 1) : NULL;
+            decoded = frame ? next : at;
+        }
+        if (!frame || !write_samples(job, frame, table, wanted[i].batch, wanted[i].row)) break;
+    }
+    if (window.file >= 0) close(window.file);
+    return i == count;
+}
+
+static int gather_frames(Job *job, const Segment *segments, int64_t segment_count, Py_buffer view) {
+    const Frame *wanted = view.buf;
+    for (int64_t first = 0, stop = 0; first < COUNT(view, Frame); first = stop) {
+        while (stop < COUNT(view, Frame) && wanted[stop].segment == wanted[first].segment) stop++;
+        if (!within(wanted[first].segment, 1, segment_count) ||
+            !gather_from(job, &segments[wanted[first].segment], wanted + first, stop - first)) return 0;
+    }
+    return 1;
+}
+
 /* ---- What Python calls ---- */
 
 static int aligned(const Py_buffer *view) { return (uintptr_t)view->buf % 8 == 0 || !view->len; }
@@ -435,17 +513,20 @@ static int filter_fits(const Filter *filter, int from, int to) {
     return fits;
 }
 
-static int job_fits(const Job *job) {
+static int picture_fits(const Job *job) {
     int sides[] = {job->height, job->width, job->out_height, job->out_width};
     for (int i = 0; i < 4; i++)
         if (sides[i] < 1 || sides[i] > LONGEST_SIDE) return 0;
+    if (job->decoder->context)
+        return job->channels == 1 ? spans(1, job->item, 4) : job->channels == 3 && job->item == 1;
+    return job->height == job->out_height && job->width == job->out_width &&
+           spans(1, job->channels, LONGEST_SIDE) && spans(1, job->item, 16) &&
+           (int64_t)job->channels * job->item * job->height * job->width <= 1 << 30;
+}
+
+static int job_fits(const Job *job) {
     int resized = job->height != job->out_height || job->width != job->out_width;
-    if (job->decoder->inflater) {
-        if (resized || !spans(1, job->channels, LONGEST_SIDE) || !spans(1, job->item, 16) ||
-            (int64_t)job->channels * job->item * job->height * job->width > INT32_MAX) return 0;
-    } else if (job->channels == 1 ? !spans(1, job->item, 4) : job->channels != 3 || job->item != 1) {
-        return 0;
-    }
+    if (!picture_fits(job)) return 0;
     if (resized &&
         !(job->item == 1 && filter_fits(&job->rows, job->height, job->out_height) &&
           filter_fits(&job->columns, job->width, job->out_width))) return 0;
@@ -454,10 +535,51 @@ static int job_fits(const Job *job) {
            aligned(&job->packets) && aligned(&job->outputs);
 }
 
+static void hold_batches(Job *job, PyObject *batches) {
+    if (!(job->batches = calloc(PyTuple_Size(batches) + 1, sizeof(Py_buffer)))) PyErr_NoMemory();
+    while (job->batches && job->batch_count < PyTuple_Size(batches) &&
+           !PyObject_GetBuffer(PyTuple_GetItem(batches, job->batch_count),
+                               &job->batches[job->batch_count], PyBUF_WRITABLE))
+        job->batch_count++;
+}
+
+static void release_batches(Job *job) {
+    while (job->batch_count--) PyBuffer_Release(&job->batches[job->batch_count]);
+    free(job->batches);
+    PyBuffer_Release(&job->packed);
+}
+
+static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Job j = {0};
+    PyObject *capsule, *listed, *batches;
+    Py_buffer wanted;
+    if (!PyArg_ParseTuple(arguments, "O(iiii)O!y*O!y*", &capsule, &j.channels, &j.item, &j.height, &j.width,
+                          &PyList_Type, &listed, &wanted, &PyTuple_Type, &batches, &j.packed)) return NULL;
+    j.out_height = j.height, j.out_width = j.width;
+    hold_batches(&j, batches);
+    Py_ssize_t count = PyList_Size(listed), held = 0;
+    Segment *segments = calloc(count + 1, sizeof *segments);
+    while (segments && held < count && !PyErr_Occurred() &&
+           PyArg_ParseTuple(PyList_GetItem(listed, held), "yy*", &segments[held].path, &segments[held].entries))
+        held++;
+    int whole = segments && !PyErr_Occurred() && (j.decoder = PyCapsule_GetPointer(capsule, "decoder")) &&
+                j.decoder->lz4 && picture_fits(&j) && aligned(&wanted);
+    if (whole) {
+        j.frame_bytes = (int64_t)j.channels * j.item * j.height * j.width;
+        j.thread = PyEval_SaveThread();
+        whole = gather_frames(&j, segments, count, wanted);
+        PyEval_RestoreThread(j.thread);
+    }
+    while (held--) PyBuffer_Release(&segments[held].entries);
+    free(segments);
+    PyBuffer_Release(&wanted);
+    release_batches(&j);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(whole);
+}
+
 static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Job j = {0};
     PyObject *capsule, *batches;
-    Py_ssize_t held = 0;
     int64_t runs = -1;
     if (!PyArg_ParseTuple(
             arguments, "OO(iiiiiiii)(y*y*ii)(y*y*ii)y*w*y*y*y*w*y*nz*O!y*", &capsule, &j.choose_route,
@@ -466,11 +588,7 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
             &j.columns.starts, &j.columns.weights, &j.columns.taps, &j.columns.shift, &j.reads,
             &j.taken, &j.runs, &j.packets, &j.outputs, &j.done, &j.paths, &j.path_bytes, &j.data,
             &PyTuple_Type, &batches, &j.packed)) return NULL;
-    j.batch_count = PyTuple_Size(batches);
-    if (!(j.batches = calloc(j.batch_count + 1, sizeof(Py_buffer)))) PyErr_NoMemory();
-    while (j.batches && held < j.batch_count &&
-           !PyObject_GetBuffer(PyTuple_GetItem(batches, held), &j.batches[held], PyBUF_WRITABLE))
-        held++;
+    hold_batches(&j, batches);
     if (!PyErr_Occurred() && (j.decoder = PyCapsule_GetPointer(capsule, "decoder")) && job_fits(&j)) {
         j.frame_bytes = (int64_t)j.channels * j.item * j.out_height * j.out_width;
         j.thread = PyEval_SaveThread();
@@ -479,10 +597,9 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
     }
     Py_buffer *views[] = {&j.rows.starts, &j.rows.weights, &j.columns.starts, &j.columns.weights,
                           &j.reads, &j.taken, &j.runs, &j.packets, &j.outputs, &j.done, &j.paths,
-                          &j.data, &j.packed};
+                          &j.data};
     for (size_t i = 0; i < sizeof views / sizeof *views; i++) PyBuffer_Release(views[i]);
-    while (held--) PyBuffer_Release(&j.batches[held]);
-    free(j.batches);
+    release_batches(&j);
     return PyErr_Occurred() ? NULL : PyLong_FromLongLong(runs);
 }
 
@@ -492,7 +609,7 @@ static void close_decoder(PyObject *capsule) {
     av.free_scaler(d->scaler);
     free(d->bytes.data), free(d->colours.data), free(d->upright.data), free(d->narrow.data);
     if (d->inflater) d->zstd.free(d->inflater);
-    free(d->tables.data), free(d->last.data), free(d->change.data);
+    free(d->tables.data), free(d->last.data), free(d->change.data), free(d->frame_now.data);
     free(d);
 }
 
@@ -500,13 +617,14 @@ static PyObject *open_delta(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *functions, *tables;
     int packed;
     if (!PyArg_ParseTuple(arguments, "SSp", &functions, &tables, &packed)) return NULL;
-    Decoder *d = av.open && PyBytes_Size(functions) == sizeof(Zstd) ? calloc(1, sizeof *d) : NULL;
+    int is_lz4 = PyBytes_Size(functions) == sizeof(Decompress);
+    Decoder *d = av.open && (is_lz4 || PyBytes_Size(functions) == sizeof(Zstd)) ? calloc(1, sizeof *d) : NULL;
     if (!d) return Py_BuildValue("");
     PyObject *capsule = PyCapsule_New(d, "decoder", close_decoder);
     if (!capsule) return free(d), NULL;
-    memcpy(&d->zstd, PyBytes_AsString(functions), sizeof(Zstd));
+    memcpy(is_lz4 ? (void *)&d->lz4 : &d->zstd, PyBytes_AsString(functions), PyBytes_Size(functions));
     d->packed = packed, d->table_bytes = PyBytes_Size(tables);
-    if ((d->inflater = d->zstd.create()) && reserve(&d->tables, d->table_bytes)) {
+    if ((is_lz4 || (d->inflater = d->zstd.create())) && reserve(&d->tables, d->table_bytes)) {
         memcpy(d->tables.data, PyBytes_AsString(tables), d->table_bytes);
         return capsule;
     }
@@ -554,6 +672,7 @@ static PyMethodDef methods[] = {
     {"open_decoder", open_decoder, METH_VARARGS, "A decoder, or None if it does not open."},
     {"open_delta", open_delta, METH_VARARGS, "The same for the delta codec."},
     {"decode", decode, METH_VARARGS, "Decode reads. Returns the count of runs, or -1."},
+    {"gather", gather, METH_VARARGS, "Read delta frames by their entries. Says whether all were whole."},
     {NULL, NULL, 0, NULL},
 };
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_loop", .m_methods = methods};

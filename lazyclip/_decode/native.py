@@ -25,6 +25,7 @@ from lazyclip._codec import delta, geometry, pyav
 from lazyclip._codec.base import Codec, CodecError, Picture, UnknownColours
 from lazyclip._codec.colour import noise_frame
 from lazyclip._decode.plan import DecodePlan, Table, table
+from lazyclip._frames import heap, packets
 from lazyclip._index.index import KEY
 from lazyclip._runtime.process import per_process
 from lazyclip._sources.frame_source import Video
@@ -101,10 +102,15 @@ def _zstd() -> bytes:
     return b""
 
 
+def lz4_decompressor() -> bytes:
+    return heap.lz4_functions()[struct.calcsize("P") :]
+
+
 def takes(video: Video, size: Size) -> bool:
     index = video.index
     if index.codec.name == delta.NAME:
-        return size == index.picture[:2] and not obstacle() and bool(_zstd())
+        functions = lz4_decompressor() if index.codec.extradata == delta.FORMAT_3 else _zstd()
+        return size == index.picture[:2] and not obstacle() and bool(functions)
     plain = not index.preambles and video.values is None
     return plain and not obstacle() and (index.codec, index.picture, size) not in _refused()
 
@@ -124,8 +130,9 @@ def _filter(old: int, new: int, multiple: int) -> tuple[np.ndarray, np.ndarray, 
 
 def _open(codec: Codec, picture: Picture) -> Any:
     if codec.name == delta.NAME:
-        tables = delta.tables(picture.dtype).tobytes()
-        return _loop().open_delta(_zstd(), tables, codec.pixel_format == delta.PACKED)
+        tables = packets.tables(picture.dtype).tobytes()
+        functions = lz4_decompressor() if codec.extradata == delta.FORMAT_3 else _zstd()
+        return _loop().open_delta(functions, tables, codec.pixel_format == delta.PACKED)
     options = pyav.safety_options(codec) | {
         "threads": 1,
         "video_size": f"{codec.width}x{codec.height}",
@@ -180,6 +187,24 @@ class NativeDecoder:
         if runs < 0:
             raise CodecError("the native loop gave up")
         return runs
+
+    def gather(
+        self,
+        segments: list[tuple[bytes, np.ndarray]],
+        wanted: np.ndarray,
+        batches: Sequence[np.ndarray],
+        packed: Sequence[bool],
+    ) -> bool:
+        """Read delta frames of format 3 straight from their files, and say whether all were whole.
+
+        Each segment is a path and its index's entries. A row of `wanted` is a segment, an entry,
+        a batch and a row.
+        """
+        channels, item, _, _, height, width, *_ = self._shape[0]
+        shape, outputs = (channels, item, height, width), (tuple(batches), bytes(packed))
+        return bool(
+            self._handle and _loop().gather(self._handle, shape, segments, wanted, *outputs)
+        )
 
 
 def _agrees(decoder: NativeDecoder, packet: bytes, expected: np.ndarray) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lazyclip._codec import delta, torchcodec
-from lazyclip._decode import cuda, driver, frame_store, native
+from lazyclip._decode import cuda, driver, frame_store, native, recorded
 from lazyclip._decode.frame_cache import CacheInfo, FrameCache, make_cache
 from lazyclip._decode.frame_store import DecodeJob, FrameStore
 from lazyclip._decode.output import Batches, CudaBatches
@@ -80,6 +80,11 @@ class Reader:
         lent = frame_store.lent()
         store = lent or self.cache or _NO_STORE
         store.expect(self, requests)
+        if store is _NO_STORE and self.size is None:
+            batches, threads = self._batches_on(device), self.num_threads or default_threads()
+            direct = recorded.read(requests, batches, threads)
+            if direct is not None:
+                return batches.finish(direct, threads)
         batches = self._batches_on(device)
         videos, wanted = gather(requests, self.num_threads)
         dtypes = self._allocate(requests, videos, wanted, batches)

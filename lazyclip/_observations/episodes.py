@@ -78,6 +78,7 @@ class EpisodeSlot:
     count: int = -1  # The last step's own count, if it had one.
     contested: bool = False  # A step that may have been its own went elsewhere.
     batches_in_order: int = 0  # How many in a row have gone on from where it was.
+    retiring: bool = False  # Set by the caller, to have its next episode go to a new slot.
     contents: Any = None  # The caller's. To change it, replace it, so that it can be put back.
 
 
@@ -192,6 +193,7 @@ class EpisodeFinder:
         self._flags, self._seen, self._shown, self._most = flags, seen, seen.shown, most
         self._needs_history, self._splits = needs_history, set[str]()
         self._fed: set[EpisodeSlot] = set()
+        self.retired: list[int] = []  # The slots that this batch replaced.
         self._single = len(flags.starts) == 2
         # Only the pixels can say which environment a row is from.
         self._unmarked = flags.flat and not (flags.trajectories or flags.counts or flags.begins)
@@ -244,6 +246,10 @@ class EpisodeFinder:
             slot = found or self._vacant(sequence, trajectory)
             self._touch(slot)
             self._unfile(slot)
+            if slot.retiring and not goes_on:
+                self.retired.append(self.slots.pop(slot.number).number)
+                self._fed.discard(slot)
+                slot = self._new_slot()
             if slot is not previous:
                 self.slots[slot.number] = self.slots.pop(slot.number, slot)
                 slot.batches_in_order += slot not in self._fed
@@ -386,6 +392,9 @@ class EpisodeFinder:
         if len(self.slots) >= self._most:
             self._splits.add(CROWDED)
             return next(iter(self.slots.values()))
+        return self._new_slot()
+
+    def _new_slot(self) -> EpisodeSlot:
         slot = EpisodeSlot(next(self._numbers))
         self._changed[slot] = None
         return slot

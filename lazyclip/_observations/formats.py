@@ -39,16 +39,10 @@ class Format(NamedTuple):
     margin: int
     pieces: int  # Into how many each frame is cut by the stacking.
 
-    def frames(self, observation: np.ndarray) -> list[bytes]:
-        """The bytes of its frames, oldest first."""
-        data, depth = observation.tobytes(), self.layout.depth
-        if depth == 1:
-            return [data]
-        size = len(data) // depth
-        if self.pieces == 1:
-            return [data[at : at + size] for at in range(0, len(data), size)]
-        pieces = np.frombuffer(data, f"V{size // self.pieces}").reshape(-1, depth)
-        return [pieces[:, frame].tobytes() for frame in range(depth)]
+    @property
+    def frame_bytes(self) -> int:
+        height, width, channels, dtype, *_ = self.picture
+        return height * width * channels * np.dtype(dtype).itemsize
 
 
 def choose(

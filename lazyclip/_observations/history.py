@@ -1,6 +1,6 @@
 """Stores one camera's stacks by their content. Pure: no files and no encoders.
 
-A stack is always consecutive frames of a track. The timeline holds the frames around the present
+A stack is always consecutive frames of a track. The history holds the frames around the present
 step, compares each stack with them, and appends only those that the track lacks.
 """
 
@@ -9,22 +9,22 @@ from __future__ import annotations
 from lazyclip._reference.rows import OPEN_END
 from lazyclip._sources.track import Next
 
-Stack = list[bytes]  # Oldest first. A single frame is a stack of one.
+Stack = list[int]  # The ids of frames in a heap, oldest first. A single frame is a stack of one.
 
 _ONE_ON = Next()
 
 
 class FrameHistory:
     def __init__(self) -> None:
-        self.known: dict[int, bytes] = {}  # By step of the episode.
-        self.length = 0  # Of the track.
+        self.known: dict[int, int] = {}  # By step of the episode.
+        self.length = self.latest = 0  # Of the track, and the frame of the latest step.
         # The start and stop of the frames that are in order, up to the end of the track, and
         # what to add to a step to get its frame. Rows share the list, so they learn of the stop.
         self.episode = [0, OPEN_END]
         self._shift: int | None = None
         self.usual_distance = 1
         # What this batch adds to the track, and the numbers of the frames that begin an episode.
-        self.appended: list[bytes] = []
+        self.appended: list[int] = []
         self.starts: set[int] = set()
 
     def copy(self) -> FrameHistory:
@@ -83,7 +83,8 @@ class FrameHistory:
         self._extend(step)
         self.known.pop(step - len(stack) + 1 - history, None)
         assert self._shift is not None
-        return step + self._shift
+        self.latest = step + self._shift
+        return self.latest
 
     def place_next(self, step: int, ahead: int, stack: Stack, belongs: bool) -> Next:
         """Store the next observation of the step just placed, which may be `ahead` steps on."""

@@ -31,13 +31,20 @@ class Usage(NamedTuple):
     def where(self, wanted: Callable[[Track], bool]) -> Usage:
         return Usage({track: spans for track, spans in self.spans.items() if wanted(track)})
 
+    def by_files(self) -> dict[Track, list[Track]]:
+        """The tracks that share their files, by the one in lane 0."""
+        groups: dict[Track, list[Track]] = {}
+        for track in self.spans:
+            groups.setdefault(track.in_lane(0), []).append(track)
+        return groups
+
     def segments(self) -> Iterator[tuple[Track, int]]:
-        for track, spans in self.spans.items():
-            numbers: set[int] = set()
-            for first, last in (spans // track.segment_frames).tolist():
-                numbers.update(range(first, last + 1))
-            for number in sorted(numbers):
-                yield track, number
+        """Each once, with the track that its files are named after."""
+        for named, tracks in self.by_files().items():
+            spans = np.concatenate([self.spans[track] for track in tracks]) // named.segment_frames
+            for first, last in joined_spans(*spans.T).tolist() if len(spans) else ():
+                for number in range(first, last + 1):
+                    yield named, number
 
     def by_folder(self) -> Needs:
         found: dict[str, set[Segment]] = {}
@@ -130,7 +137,8 @@ class SpanFinder:
         margins = np.array([track.margin for track in self.tracks], np.int64)
         if margins.any():
             margin = margins[which]
-            firsts = np.minimum(firsts, frames - margin)
+            depths = np.array([track.layout.depth for track in self.tracks], np.int64)
+            firsts = np.minimum(firsts, frames + 1 - depths[which])
             lasts = np.where(margin > 0, frames + margin + reach, lasts)
         return firsts, lasts
 

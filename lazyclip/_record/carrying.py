@@ -238,10 +238,13 @@ class CarriedFrames:
 
         return cls("The checkpoint", manifest, read)
 
-    def copy(self, needed: Needed, rename: Callable[[Track], Track]) -> dict[str, Track]:
+    def copy(self, needed: Needed, rename: Callable[[Track, int], Track]) -> dict[str, Track]:
         """Check the frames, and write them as new tracks. Returns those, by the old ones' ids."""
         usage = needed.around.where(lambda track: bool(self._counts) or not _is_remote(track))
-        tracks = {track.id: rename(track) for track in usage.spans}
+        tracks = {}
+        for named, lanes in usage.by_files().items():
+            new = tracks[named.id] = rename(named, 1 + max(track.lane for track in lanes))
+            tracks |= {track.id: new.in_lane(track.lane) for track in lanes}
         shown, written = set(needed.own.segments()), list[str]()
         try:
             for track, number in usage.segments():

@@ -6,23 +6,24 @@ segment. Packets are copied as they are, so no pixel changes.
 
 from __future__ import annotations
 
+import contextlib
+import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from lazyclip._codec.base import Codec, Picture
 from lazyclip._index.index import Ints
 from lazyclip._pruning.usage import SpanFinder, Usage, joined_spans
 from lazyclip._record.segments import TrackFiles
 from lazyclip._reference import mend, rows, seal
 from lazyclip._reference.mend import Fields
 from lazyclip._sources import segment_index
+from lazyclip._sources.recording import SegmentTable
 from lazyclip._sources.segment_index import EPISODE_START, KEYFRAME
-from lazyclip._sources.track import INDEX, VIDEO, Track, unpack
+from lazyclip._sources.track import VIDEO, Track, unpack
 from lazyclip.errors import DamagedVideoError
 
 # A segment is sparse if less than this share of its frames is needed.
@@ -71,30 +72,21 @@ def follow(fields: Fields, moves: Mapping[str, Move], reach: int) -> tuple[Ints,
     return changed, rows.build(renamed, which, *numbers[changed].T)["record"].numpy()
 
 
-class _SegmentPackets(NamedTuple):
-    codec: Codec
-    picture: Picture
-    entries: np.ndarray
-
-
 class _TrackReader:
-    """The frames of a track that can no longer change: those before number `stop`."""
+    """The frames of one lane that lie in `tables`, which can no longer change."""
 
-    def __init__(self, track: Track, spans: Ints, stop: int) -> None:
+    def __init__(self, track: Track, spans: Ints, tables: Mapping[int, SegmentTable]) -> None:
         self.track, self._full = track, track.segment_frames
-        self.segments: dict[int, _SegmentPackets] = {}
-        spans = np.minimum(spans[spans[:, 0] < stop], stop - 1)
-        for _, number in Usage({track: spans}).segments():
-            path = track.path(number)
-            if Path(path + VIDEO).exists():
-                index = Path(path + INDEX).read_bytes()
-                self.segments[number] = _SegmentPackets(*segment_index.parse(index, path))
+        self.entries = {
+            number: table.entries[table.lanes[track.lane] : table.lanes[track.lane + 1]]
+            for number, table in tables.items()
+        }
         self.spans = self._from_keyframes(spans)
 
     def _from_keyframes(self, spans: Ints) -> Ints:
         found = [spans[:0, 0]]
-        for number, segment in self.segments.items():
-            found.append(number * self._full + np.flatnonzero(segment.entries["place"] & KEYFRAME))
+        for number, entries in self.entries.items():
+            found.append(number * self._full + np.flatnonzero(entries["place"] & KEYFRAME))
         keyframes = np.concatenate(found)
         before = keyframes.searchsorted(spans[:, 0], "right") - 1
         if not len(spans) or before.min() < 0:
@@ -104,7 +96,7 @@ class _TrackReader:
     def needed(self, number: int) -> int:
         """How many of a segment's frames."""
         start = number * self._full
-        stop = start + len(self.segments[number].entries)
+        stop = start + len(self.entries[number])
         firsts, lasts = self.spans.T
         return int((np.minimum(lasts + 1, stop) - np.maximum(firsts, start)).clip(0).sum())
 
@@ -120,10 +112,10 @@ class _TrackReader:
     def packets(self, first: int, last: int) -> Iterator[tuple[bytes, int]]:
         """Each with its flags, as far as the track goes."""
         for number in range(first // self._full, last // self._full + 1):
-            if number not in self.segments:
+            if number not in self.entries:
                 return
             start, path = number * self._full, self.track.path(number) + VIDEO
-            entries = self.segments[number].entries[max(first - start, 0) : last + 1 - start]
+            entries = self.entries[number][max(first - start, 0) : last + 1 - start]
             with open(path, "rb") as video:
                 for place, size, checksum, _ in entries.tolist():
                     video.seek(place >> 8)
@@ -131,32 +123,70 @@ class _TrackReader:
                     if zlib.crc32(packet) != checksum:
                         raise DamagedVideoError(f"{path} is damaged. Restore the file.")
                     yield packet, place & 0xFF
-            if len(self.segments[number].entries) < self._full:
+            if len(self.entries[number]) < self._full:
                 return
 
 
-def _copy(reader: _TrackReader, spans: Ints, track: Track) -> Move:
-    codec, picture, _ = next(iter(reader.segments.values()))
-    copy, stretches = TrackFiles(track, picture), []
-    for first, last in spans.tolist():
-        start = copy.length
-        for packet, flags in reader.packets(first, last):
-            # No window may run on from one stretch into the next.
-            copy.queue(codec, packet, flags | EPISODE_START * (copy.length == start))
-        if copy.length > start:
-            stretches.append([first, last, first + copy.length - start - 1, start - first])
-    copy.write_queued()
-    copy.finish()
-    return Move(track, np.array(stretches, np.int64).reshape(-1, 4))
+class _TrackCopy:
+    """A new track that takes stretches of others. Its segments must be as long as any stretch."""
+
+    def __init__(self, track: Track, like: SegmentTable) -> None:
+        self._files, self._codec = TrackFiles(track, like.picture), like.codec
+        self._number = 0
+        self._queued: list[tuple[bytes, int]] = []
+
+    def add(self, reader: _TrackReader, spans: Ints) -> Move:
+        stretches, track = [], self._files.track
+        for first, last in spans.tolist():
+            # A segment must begin with a keyframe, so no stretch may run on into the next.
+            if len(self._queued) + last + 1 - first > track.segment_frames:
+                self.flush()
+            start, count = self._number * track.segment_frames + len(self._queued), 0
+            for count, (packet, flags) in enumerate(reader.packets(first, last), 1):
+                # No window may run on from one stretch into the next.
+                begins = EPISODE_START * (count == 1)
+                self._queued.append((packet, flags & (KEYFRAME | EPISODE_START) | begins))
+            if count:
+                stretches.append([first, last, first + count - 1, start - first])
+        return Move(track, np.array(stretches, np.int64).reshape(-1, 4))
+
+    def flush(self) -> None:
+        if self._queued:
+            self._files.stage_packets(self._number, self._codec, *zip(*self._queued, strict=True))
+            self._files.commit()
+            self._files.finish()
+            self._number, self._queued = self._number + 1, []
 
 
 def is_worthwhile(usage: Usage, open_tracks: int) -> bool:
     """Whether the segments that `usage` touches hold much that it does not need."""
     needed = sum(int((spans[:, 1] - spans[:, 0] + 1).sum()) for spans in usage.spans.values())
-    sizes = [track.segment_frames for track, _ in usage.segments()]
+    sizes = [segment_index.count_entries(track.path(number)) for track, number in usage.segments()]
     # Both ends of a ring are partly unneeded, and pass by themselves.
     passing = 2 * max(sizes, default=0) * max(open_tracks, 1)
     return (sum(sizes) - passing) * _DENSE > needed
+
+
+def _compact_files(
+    named: Track, usage: Usage, reach: int, rename: Callable[[Track], Track]
+) -> dict[str, Move]:
+    """`usage` is of the tracks that share the files of `named`."""
+    paths = {number: named.path(number) for _, number in usage.segments()}
+    tables = {n: SegmentTable(path) for n, path in paths.items() if os.path.exists(path + VIDEO)}
+    readers = [_TrackReader(track, spans, tables) for track, spans in usage.spans.items()]
+    sparse = []
+    for number, table in tables.items():
+        if 0 < sum(reader.needed(number) for reader in readers) < _DENSE * len(table.entries):
+            sparse.append(number)
+    if not sparse or len({table.codec for table in tables.values()}) > 1:
+        return {}
+    stretches = [one.stretches_around(sparse, 2 * (reach + named.margin)) for one in readers]
+    longest = int(np.diff(np.concatenate(stretches)).max(initial=0)) + 1
+    track = rename(named)._replace(segment_frames=max(named.segment_frames, longest))
+    copy = _TrackCopy(track, tables[sparse[0]])
+    moves = {one.track.id: copy.add(one, own) for one, own in zip(readers, stretches, strict=True)}
+    copy.flush()
+    return moves
 
 
 def compact(
@@ -168,16 +198,14 @@ def compact(
         usage: What the rows need of the tracks that may be compacted.
         open_from: For each track that is being written, the first segment to leave alone.
     """
-    moves = {}
-    for track, spans in usage.spans.items():
-        stop = open_from.get(track.id, 2**31) * track.segment_frames
-        try:
-            reader = _TrackReader(track, spans, stop)
-            counts = {number: len(one.entries) for number, one in reader.segments.items()}
-            sparse = [n for n, count in counts.items() if 0 < reader.needed(n) < _DENSE * count]
-            if sparse and len({one.codec for one in reader.segments.values()}) == 1:
-                stretches = reader.stretches_around(sparse, 2 * (reach + track.margin))
-                moves[track.id] = _copy(reader, stretches, rename(track))
-        except (DamagedVideoError, OSError):
-            continue  # The rows stay where they are, and sampling them says what is wrong.
+    moves: dict[str, Move] = {}
+    for named, tracks in usage.by_files().items():
+        stop = open_from.get(named.id, 2**31) * named.segment_frames
+        closed = {}
+        for track in tracks:
+            spans = usage.spans[track]
+            closed[track] = np.minimum(spans[spans[:, 0] < stop], stop - 1)
+        # After an error the rows stay where they are, and sampling them says what is wrong.
+        with contextlib.suppress(DamagedVideoError, OSError):
+            moves |= _compact_files(named, Usage(closed), reach, rename)
     return {name: move for name, move in moves.items() if len(move.stretches)}

@@ -5,6 +5,7 @@ FFmpeg's muxer can't serve: it holds packets back, and does not say where it put
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Sequence
 
@@ -109,6 +110,14 @@ def clusters(
         offsets += [at + len(data) + place for place in within]
         data += body
     return data, offsets, seek_points
+
+
+def opaque(at: int, packets: Sequence[bytes]) -> tuple[bytearray, list[int]]:
+    """The same for packets that no player could decode: they lie in an element to be skipped."""
+    data = bytearray(b"\xec" + _size(sum(map(len, packets))))
+    offsets = list(itertools.accumulate(map(len, packets), initial=at + len(data)))
+    data += b"".join(packets)
+    return data, offsets[:-1]
 
 
 def cues(seek_points: Sequence[tuple[int, int]], fps: float) -> bytes:

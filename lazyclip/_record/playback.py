@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class _Recorded(NamedTuple):
     following: Next | None
 
 
+@functools.lru_cache(maxsize=1 << 15)
 def _as_recorded(address: Address) -> _Recorded:
     if address.kind != RECORDING:
         return _Recorded(CHANNELS_FIRST, None)

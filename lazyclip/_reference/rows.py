@@ -43,14 +43,20 @@ def build(
     table = np.frombuffer(packed, np.uint8).reshape(-1, records.RECORD_BYTES)
     episode = np.empty((*frames.shape, 2), np.int64)
     episode[..., 0], episode[..., 1] = starts, stops
-    record, guard = table.take(which, axis=0), np.full(frames.shape, GUARD, np.int64)
+    record = table.take(which, axis=0)
     if addresses and addresses[0].kind == RECORDING:  # Only a recorder builds these, and no others.
-        flat = record.reshape(-1, records.RECORD_BYTES)
-        own = seal.numbers(flat)
-        own[:, 0], own[:, 1:] = frames.reshape(-1), episode.reshape(-1, 2)
-        guard = seal.close(flat).reshape(frames.shape)
-    arrays = record, np.array(frames, np.int64), episode, guard
-    return {name: torch.from_numpy(array) for name, array in zip(FIELDS, arrays, strict=True)}
+        return sealed(record, np.concatenate([frames[..., None], episode], -1))
+    arrays = record, np.array(frames, np.int64), episode, np.full(frames.shape, GUARD, np.int64)
+    return dict(zip(FIELDS, map(torch.from_numpy, arrays), strict=True))
+
+
+def sealed(record: np.ndarray, numbers: Ints) -> dict[str, torch.Tensor]:
+    """The fields of references to a recording. `numbers` is `[..., 3]`: frame, start and stop."""
+    flat = record.reshape(-1, records.RECORD_BYTES)
+    seal.numbers(flat)[:] = numbers.reshape(-1, 3)
+    guard = seal.close(flat).reshape(numbers.shape[:-1])
+    arrays = record, numbers[..., 0].copy(), numbers[..., 1:].copy(), guard
+    return dict(zip(FIELDS, map(torch.from_numpy, arrays), strict=True))
 
 
 def _numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -10,6 +10,9 @@ its frame and episode, with a check, and `guard` is tagged with that check:
 
 from __future__ import annotations
 
+import operator
+import struct
+
 import numpy as np
 
 from lazyclip._reference.record import ADDRESS_BYTES, ALTERED, SEALED, VERSION_AT
@@ -27,6 +30,7 @@ _NUMBERS, _CHECK = slice(ADDRESS_BYTES // 8, -1), -1
 _WEIGHTS = np.array(
     [0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xD6E8FEB86659FD93], np.uint64
 ).view(np.int64)
+_PLAIN_WEIGHTS = _WEIGHTS.tolist()
 
 
 def is_sealed(records: np.ndarray) -> np.ndarray:
@@ -65,6 +69,14 @@ def close(records: np.ndarray) -> np.ndarray:
     """Give records the check of their `numbers`, in place, and return their guards."""
     records.view("<i8")[:, _CHECK] = _checks(records)
     return guards(records)
+
+
+def close_one(record: bytes, frame: int, start: int, stop: int) -> tuple[bytes, int]:
+    """Like `close`, for one record that has no numbers yet. NumPy would take far longer."""
+    words = int.from_bytes(record[:8], "little"), frame, start, stop
+    check = sum(map(operator.mul, words, _PLAIN_WEIGHTS)) % 2**64
+    sealed = record[:ADDRESS_BYTES] + struct.pack("<qqqQ", frame, start, stop, check)
+    return sealed, check >> 23 & TAG | GUARD
 
 
 def is_torn(records: np.ndarray, given: np.ndarray) -> np.ndarray:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lazyclip._codec import delta
 from lazyclip._index.index import Ints
 from lazyclip._io import paths
 from lazyclip._io.locate import open_source
@@ -17,7 +20,7 @@ from lazyclip._runtime.process import per_process
 from lazyclip._sources import catalog, folder_lock, segment_index
 from lazyclip._sources.address import Address
 from lazyclip._sources.frame_source import FrameSource, Video
-from lazyclip._sources.track import INDEX, VIDEO, track_at
+from lazyclip._sources.track import INDEX, VIDEO, Track, track_at
 from lazyclip.errors import FrameIndexError, VideoNotFoundError
 
 
@@ -29,29 +32,83 @@ class _IndexedSegment(Video):
         return None  # The file grows, but a frame in it never changes.
 
 
+class SegmentTable:
+    """A segment's index, as far as it was written when it was read."""
+
+    def __init__(self, path: str) -> None:
+        self.codec, self.picture, entries = segment_index.read(path)
+        self.path, self.source = path, open_source(path + VIDEO)
+        self.entries, self.lanes = segment_index.by_lane(entries)
+        self.for_native_loop = os.fsencode(self.source.path or ""), self.entries
+        # Equal for the segments whose frames can be read together without a plan.
+        is_direct = self.source.path and self.codec.extradata == delta.FORMAT_3
+        self.direct_coding = repr((self.codec, self.picture)) if is_direct else None
+
+
+_tables = per_process(lambda: Lru[SegmentTable](128 << 20), inherited=True)
 _segments = per_process(lambda: Lru[_IndexedSegment](128 << 20), inherited=True)
 
 
-def _load(path: str, fps: float) -> _IndexedSegment:
-    index, starts = segment_index.load(path, fps)
-    return _IndexedSegment(open_source(path + VIDEO), index, episode_starts=starts)
-
-
-def open_recording(address: Address) -> FrameSource:
+def open_recording(address: Address) -> Recording:
     """Rows of one track that differ only in where their next frame is share a source."""
     common = track_at(address).address()
-    source = catalog.opened().get(common) or Recording(common)
+    source: Any = catalog.opened().get(common) or Recording(common)
     catalog.keep_open(common, source)
     return source
 
 
-class Recording(FrameSource):
-    def __init__(self, address: Address) -> None:
-        self._track = track_at(address)
-        self._token = object()
-        self._known = 0
+class _SegmentFiles:
+    """Those of a track, and of the tracks that share them."""
+
+    def __init__(self, track: Track) -> None:
+        self._track, self._token = track, object()
         self._loaded: dict[int, str] = {}  # The path of each segment that was cached.
         self._sweep_at = 2
+        self.lane_tokens: list[object] = []
+
+    def table(self, number: int, lane: int, at_least: int) -> SegmentTable:
+        """It is read again if fewer than `at_least` of the lane's frames are known."""
+        table = _tables().get((self._token, number))
+        if table is None or table.lanes[lane + 1] - table.lanes[lane] < at_least:
+            table = self._read(number)
+            _tables().put((self._token, number), table, 2048 + table.entries.nbytes)
+            self._loaded[number] = table.path
+            if len(self._loaded) >= self._sweep_at:
+                self._forget_pruned()
+        return table
+
+    def _read(self, number: int) -> SegmentTable:
+        for folder in paths.candidates(self._track.folder):
+            folder_lock.enter(folder)
+            with contextlib.suppress(VideoNotFoundError):
+                return SegmentTable(self._track._replace(folder=folder).path(number))
+        raise VideoNotFoundError(
+            f"{self._track.path(number)}{INDEX} does not exist. Either the segment was pruned, "
+            "as no row or checkpoint of its buffer needed it, or the folder has moved: then "
+            "call lazyclip.relocate(old_prefix, new_prefix)."
+        )
+
+    def _forget_pruned(self) -> None:
+        for number, path in self._loaded.copy().items():
+            if not os.path.exists(path + INDEX):
+                _tables().discard((self._token, number))
+                for token in self.lane_tokens:
+                    _segments().discard((token, number))
+                self._loaded.pop(number, None)
+        self._sweep_at = len(self._loaded) * 3 // 2 + 1
+
+
+class Recording(FrameSource):
+    def __init__(self, address: Address) -> None:
+        self._track = track = track_at(address)
+        self.segment_frames, self.lane = track.segment_frames, track.lane
+        self._token, self._known = object(), 0
+        self._files: _SegmentFiles
+        if track.lane:
+            self._files = open_recording(track.in_lane(0).address())._files
+        else:
+            self._files = _SegmentFiles(track)
+        self._files.lane_tokens.append(self._token)
 
     @property
     def name(self) -> str:
@@ -61,40 +118,22 @@ class Recording(FrameSource):
     def nbytes(self) -> int:
         return 4096  # The indexes of segments have a cache of their own.
 
+    def table(self, number: int, at_least: int) -> SegmentTable:
+        return self._files.table(number, self.lane, at_least)
+
     def _segment(self, number: int, at_least: int) -> _IndexedSegment:
-        """A segment, read again if fewer than `at_least` of its frames are known."""
+        """This lane of a segment, read again if fewer than `at_least` of its frames are known."""
         known = _segments().get((self._token, number))
         if known is not None and len(known.index) >= at_least:
             return known
-        for folder in paths.candidates(self._track.folder):
-            folder_lock.enter(folder)
-            path = self._track._replace(folder=folder).path(number)
-            try:
-                segment = _load(path, self._track.fps)
-                break
-            except VideoNotFoundError:
-                continue
-        else:
-            raise VideoNotFoundError(
-                f"{self._track.path(number)}{INDEX} does not exist. Either the segment was pruned, "
-                "as no row or checkpoint of its buffer needed it, or the folder has moved: then "
-                "call lazyclip.relocate(old_prefix, new_prefix)."
-            )
-        if known is not None:
-            segment.token = known.token
-        _segments().put((self._token, number), segment, 2048 + 20 * len(segment.index))
-        self._known = max(self._known, number * self._track.segment_frames + len(segment.index))
-        self._loaded[number] = path
-        if len(self._loaded) >= self._sweep_at:
-            self._forget_pruned()
+        table = self.table(number, at_least)
+        entries = table.entries[table.lanes[self.lane] : table.lanes[self.lane + 1]]
+        index, starts = segment_index.index_of(table.codec, table.picture, entries, self._track.fps)
+        segment = _IndexedSegment(table.source, index, stream=self.lane, episode_starts=starts)
+        _segments().put((self._token, number), segment, 2048 + 20 * len(index))
+        if len(index):
+            self._known = max(self._known, number * self.segment_frames + len(index))
         return segment
-
-    def _forget_pruned(self) -> None:
-        for number, path in self._loaded.copy().items():
-            if not os.path.exists(path + INDEX):
-                _segments().discard((self._token, number))
-                self._loaded.pop(number, None)
-        self._sweep_at = len(self._loaded) * 3 // 2 + 1
 
     def _holding(self, frame: int) -> _IndexedSegment:
         number, place = divmod(frame, self._track.segment_frames)

@@ -4,6 +4,8 @@
 
 An entry is 20 bytes, little-endian: `offset << 8 | flags` (8), size (4), the packet's crc32 (4)
 and a check on the entry itself (4). The index ends at the first entry that fails its check.
+
+The flags are `lane << 2 | begins an episode << 1 | keyframe`. Lanes came with version 3.
 """
 
 from __future__ import annotations
@@ -27,16 +29,16 @@ from lazyclip._index.index import KEY, Index, Ints, digest_of
 from lazyclip._io.locate import open_source
 from lazyclip._io.source import ByteSource
 from lazyclip._runtime.versions import refuse_newer
-from lazyclip._sources.track import INDEX, VIDEO
+from lazyclip._sources.track import INDEX, MOST_LANES, VIDEO
 from lazyclip.errors import DamagedVideoError, VideoNotFoundError
 
-# Segments that version 1 can describe are still written in it.
-_DELTA_VERSION = 2
+# Version 1 is still written for video. Versions 2 and 3 are for the delta codec's formats.
+_VERSION = 3
 # Matroska's name for the delta codec. Like the signature, it lies in a file's first bytes.
 DELTA_ID, _HEAD_BYTES = b"V_LAZYCLIP/DELTA", 512
 _FRAME_DURATION = re.compile(rb"\x23\xe3\x83[\x81-\x88](.{1,8})\x86\x90" + DELTA_ID, re.DOTALL)
 
-KEYFRAME, EPISODE_START = 1, 2
+KEYFRAME, EPISODE_START, LANE_SHIFT = 1, 2, 2
 ENTRY = np.dtype([("place", "<u8"), ("size", "<u4"), ("crc", "<u4"), ("check", "<u4")])
 
 # The fields of `Codec` that the JSON holds as they are.
@@ -85,7 +87,7 @@ def pack_header(path: str, codec: Codec, picture: Picture) -> bytes:
         "dtype": picture.dtype,
     }
     text = json.dumps(fields).encode()
-    version = _DELTA_VERSION if codec.name == delta.NAME else 1
+    version = 1 if codec.name != delta.NAME else 3 if codec.extradata == delta.FORMAT_3 else 2
     return _HEAD.pack(_MAGIC, version, len(text), zlib.crc32(text)) + text
 
 
@@ -113,7 +115,7 @@ def parse(data: bytes, path: str) -> tuple[Codec, Picture, np.ndarray]:
     magic, version, length, crc = _HEAD.unpack_from(data.ljust(_HEAD.size, b"\0"))
     text = data[_HEAD.size : _HEAD.size + length]
     if magic == _MAGIC:
-        refuse_newer(path + INDEX, version, _DELTA_VERSION)
+        refuse_newer(path + INDEX, version, _VERSION)
     whole = magic == _MAGIC and length and zlib.crc32(text) == crc
     fields = json.loads(text) if whole else {}
     if fields.get("signature") != signature(path).hex():
@@ -134,10 +136,32 @@ def _counting(below: int) -> Ints:
     return np.arange(below)
 
 
-def load(path: str, fps: float) -> tuple[Index, Ints]:
-    """A segment's index, and the first frames of its episodes."""
+def count_entries(path: str) -> int:
+    """By the size of a local index, without checking them. 0 if it can't be read."""
+    try:
+        with open(path + INDEX, "rb", buffering=0) as file:
+            _, _, length, _ = _HEAD.unpack(file.read(_HEAD.size))
+            return max(file.seek(0, os.SEEK_END) - _HEAD.size - length, 0) // ENTRY.itemsize
+    except (OSError, struct.error):
+        return 0
+
+
+def by_lane(entries: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The entries lane after lane, and where among them each lane starts and the last stops."""
+    lanes = entries["place"].astype(np.uint8) >> LANE_SHIFT
+    if not lanes.any():
+        return entries, [0] + [len(entries)] * MOST_LANES
+    order = lanes.argsort(kind="stable")
+    return entries.take(order), lanes[order].searchsorted(np.arange(MOST_LANES + 1)).tolist()
+
+
+def read(path: str) -> tuple[Codec, Picture, np.ndarray]:
     source = open_source(path + INDEX)
-    codec, picture, entries = parse(source.read(0, source.stamp().size), path)
+    return parse(source.read(0, source.stamp().size), path)
+
+
+def index_of(codec: Codec, picture: Picture, entries: np.ndarray, fps: float) -> tuple[Index, Ints]:
+    """An index of these entries, and the first frames of their episodes."""
     flags = entries["place"].astype(np.uint8)
     keys = np.flatnonzero(flags & KEYFRAME)
     numbers = _counting(1 << len(entries).bit_length())[: len(entries)]
@@ -168,12 +192,14 @@ def of_delta_file(source: ByteSource) -> Index | None:
         return None
     path = source.name.removesuffix(VIDEO)
     try:
-        index, _ = load(path, round(1e9 / int.from_bytes(found[1], "big"), 4))
+        codec, picture, entries = read(path)
     except VideoNotFoundError:
         raise VideoNotFoundError(
             f"{source.name} is a delta segment, which can't be read without {path}{INDEX}. "
             "Keep the two together, under the names that they were recorded with."
         ) from None
+    fps = round(1e9 / int.from_bytes(found[1], "big"), 4)
+    index, _ = index_of(codec, picture, by_lane(entries)[0], fps)
     if not len(index):
         raise Unwritten(f"{path}{INDEX} lists no frame, as after a crash. Restore the file.")
     return dataclasses.replace(index, digest=digest_of(index.checksums))

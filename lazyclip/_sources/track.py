@@ -10,6 +10,9 @@ bfloat16, and before the label it has:
 
     distance (4) | apart (1) | margin (4) | depth (1) | axis (1) | how many dimensions come before
     the height (1) | how many before and after (1) | those dimensions (4 each)
+
+Version 3 is for a track that shares the files of another. It adds its lane (1), and the other's id
+is its own less that lane.
 """
 
 from __future__ import annotations
@@ -30,7 +33,9 @@ CARRIED = "lazyclip-frames"  # The subfolder in which a checkpoint carries its s
 # track's id starts with that of the process that wrote it.
 FAMILY_DIGITS, WRITER_DIGITS = 8, 10
 
-_EXTRA_VERSION = 2
+MOST_LANES = 64
+
+_EXTRA_VERSION = 3
 _EXTRA, _MORE = struct.Struct("<BB?If8s"), struct.Struct("<I?IBBBB")
 _LABEL_LENGTH = 24
 _NAME = re.compile(r"(\w+)-([0-9a-f]{16})-([0-9a-f]{16})-(\d{6,})\.idx", re.ASCII)
@@ -44,7 +49,7 @@ def label_of(key: str | tuple[str, ...]) -> str:
 class Segment(NamedTuple):
     """Identifies a video file and its index, wherever their folder is."""
 
-    track: str
+    track: str  # The id of the one in lane 0.
     number: int
 
 
@@ -81,28 +86,40 @@ class Track(NamedTuple):
     layout: ObservationLayout
     has_next: bool
     margin: int = 0  # A row's stacks lie within this many frames of its own. 0: its next is next.
+    lane: int = 0  # Its place among the tracks that share their files. Those have lane 0's name.
+
+    def in_lane(self, lane: int) -> Track:
+        return self if lane == self.lane else _in_lane(self, lane)
 
     def address(self, following: Next = Next()) -> Address:  # noqa: B008
         layout, run = self.layout, bytes.fromhex(self.run)
         common = self.has_next, self.segment_frames, self.fps, run
-        if layout in _PLAIN_LAYOUTS and not self.margin:
+        if layout in _PLAIN_LAYOUTS and not self.margin and not self.lane:
             assert following == Next()
             extra = _EXTRA.pack(1, _PLAIN_LAYOUTS.index(layout), *common)
         else:
             sides = (*layout.before, *layout.after)
-            extra = _EXTRA.pack(2, layout.bfloat16, *common)
+            extra = _EXTRA.pack(3 if self.lane else 2, layout.bfloat16, *common)
             counts = layout.depth, layout.axis, len(layout.before), len(sides)
             extra += _MORE.pack(*following, self.margin, *counts)
             extra += struct.pack(f"<{len(sides)}i", *sides)
+            extra += bytes([self.lane] if self.lane else [])
         extra += self.label.encode()
         return Address(self.folder, None, bytes.fromhex(self.id), kind=RECORDING, extra=extra)
 
     def path(self, number: int) -> str:
         """Of a segment, without the suffix."""
-        return os.path.join(self.folder, f"{self.label}-{self.run}-{self.id}-{number:06}")
+        return os.path.join(
+            self.folder, f"{self.label}-{self.run}-{self.in_lane(0).id}-{number:06}"
+        )
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@functools.lru_cache(maxsize=1 << 15)
+def _in_lane(track: Track, lane: int) -> Track:
+    return track._replace(id=f"{int(track.id, 16) - track.lane + lane:016x}", lane=lane)
+
+
+@functools.lru_cache(maxsize=1 << 15)
 def unpack(address: Address) -> tuple[Track, Next]:
     extra, at = address.extra, _EXTRA.size
     refuse_newer(f"The recording in {address.path}", extra[0], _EXTRA_VERSION)
@@ -114,8 +131,9 @@ def unpack(address: Address) -> tuple[Track, Next]:
         sides = struct.unpack_from(f"<{count}i", extra, at + _MORE.size)
         layout = ObservationLayout(sides[:before], sides[before:], depth, axis, bool(form))
         following, at = Next(distance, apart), at + _MORE.size + 4 * count
+    lane, at = (extra[at], at + 1) if version == 3 else (0, at)
     names = address.path, extra[at:].decode(), run.hex(), address.fingerprint.hex()
-    return Track(*names, segment_frames, fps, layout, has_next, margin), following
+    return Track(*names, segment_frames, fps, layout, has_next, margin, lane), following
 
 
 def track_at(address: Address) -> Track:

@@ -137,9 +137,14 @@ def write_count(buffer: Any) -> int:
 
 def flattened(transform: Any) -> list[Any]:
     """The transforms inside any `Compose`, in the order of sampling."""
-    if isinstance(transform, envs.Compose):
-        return [inner for each in transform.transforms for inner in flattened(each)]
-    return [transform]
+    if not isinstance(transform, envs.Compose):
+        return [transform]
+    found = []
+    for each in transform._modules[
+        "transforms"
+    ]._modules.values():  # Each write asks several times.
+        found += flattened(each)
+    return found
 
 
 def is_whole(buffer: Any) -> bool:

@@ -28,7 +28,7 @@ from torchrl.envs import Compose
 
 import lazyclip
 from lazyclip import DamagedVideoError, RecordVideoTransform, UsageError, VideoNotFoundError
-from lazyclip._sources.recording import _segments
+from lazyclip._sources.recording import _segments, _tables
 from lazyclip._torchrl import storage as storages
 from tests._torchrl.recorder.rollouts import buffer, check, check_windows, disk, rollout, videos
 from tests._torchrl.recorder.training import MOST_FILES, SEGMENT, killed_after, pruned, train
@@ -46,9 +46,10 @@ def test_disk_use_stays_bounded_as_the_ring_wraps(tmp_path, storage):
     assert len(list(tmp_path.glob("*.idx"))) == len(videos(tmp_path))
 
 
-def test_the_indexes_of_pruned_segments_leave_memory(tmp_path):
-    rb, _ = pruned(tmp_path)
-    cache = _segments()
+@pytest.mark.parametrize(("cached", "options"), [(_tables, {}), (_segments, {"cache_bytes": 9999})])
+def test_the_indexes_of_pruned_segments_leave_memory(tmp_path, cached, options):
+    rb, _ = pruned(tmp_path, **options)
+    cache = cached()
     cache.clear()
     for batch in rollout([25] * 40).split(10):
         rb.extend(batch)

@@ -18,9 +18,12 @@ from tensordict import TensorDict
 
 import lazyclip
 from lazyclip._codec import delta
-from lazyclip._codec.base import CodecError, Picture
+from lazyclip._codec.base import Codec, CodecError, Picture
 from lazyclip._decode import driver, native
 from lazyclip._decode.plan import DecodePlan, table
+from lazyclip._frames import heap
+from lazyclip._sources import segment_index
+from tests._frames.test_heap import damaged_packet
 from tests._torchrl.recorder import test_failures as failures
 from tests._torchrl.recorder.rollouts import NEXT, buffer, check, frames, rollout, videos
 from tests.numbered import TESTS, numbers
@@ -116,6 +119,40 @@ def in_python(decoder, packets, picture):
     return decoder.planes(frame, picture, False).tobytes()
 
 
+def format_2_packets(frames, table):
+    """As the last release wrote them. `frames` are bytes, under `table`."""
+    words = [np.frombuffer(frame + bytes(-len(frame) % 8), np.uint64) for frame in frames]
+    made = [bytes([0x80 | table]) + zstandard.compress(frames[0])]
+    for change in map(np.bitwise_xor, words, words[1:]):
+        mask = np.packbits(change > 0, bitorder="little").tobytes()
+        body = mask + bytes(-len(mask) % 8) + change[change > 0].tobytes()
+        made.append(bytes([table]) + zstandard.compress(body))
+    return made
+
+
+def format_3_packets(frames):
+    frames_heap, ids = (
+        heap.new_heap(frames[0].nbytes, frames.dtype, compresses=False),
+        np.zeros(4, "u4"),
+    )
+    frames_heap.put(frames, ids, None, 1, 1, np.zeros(1, "u4"))
+    return frames_heap.pack(ids.tolist(), [0] * 4, np.zeros(1, heap.SEQUENCE), 8)
+
+
+def gathered(decoder, packets, picture, path):
+    """Like `in_c`, by the way that needs no plan."""
+    path.write_bytes(b"".join(packets))
+    offsets = np.cumsum([0, *map(len, packets)])[:-1].tolist()
+    entries = segment_index.pack_entries(
+        0, offsets, packets, [packet[0] >> 7 for packet in packets]
+    )
+    rows = np.full((3, 741 * np.dtype(picture.dtype).itemsize), 0xA5, np.uint8)
+    wanted = np.array([[0, len(packets) - 1, 0, 0]])
+    whole = decoder.gather([(bytes(path), entries)], wanted, [rows[1:2]], [])
+    assert (rows[[0, 2]] == 0xA5).all()
+    return rows[1].tobytes() if whole else None
+
+
 def damaged(rng, packet):
     """Mostly inside a valid zstd frame, so that the damage reaches our own checks."""
     head, body = packet[:1], bytearray(zstandard.decompress(packet[1:]))
@@ -137,21 +174,33 @@ def damaged(rng, packet):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
-def test_both_loops_agree_on_damaged_packets_that_pass_their_checksum(dtype, packed):
+@pytest.mark.parametrize("version", [2, 3])
+def test_both_loops_agree_on_damaged_packets_that_pass_their_checksum(
+    tmp_path, version, dtype, packed
+):
     assert not native.obstacle()
     rng, picture, refused = np.random.default_rng(0), Picture(13, 19, 3, dtype), 0
-    encoder, frame, whole = delta.DeltaEncoder(picture, packed, 8), rng.integers(256, size=741), []
-    for _ in range(4):
+    frame, shown = rng.integers(256, size=741), np.empty((4, 741), dtype)
+    for row in shown:
         frame[rng.integers(741, size=9)], frame[-1] = rng.integers(256, size=9), rng.integers(256)
-        whole.append(encoder.encode(frame.astype(dtype).tobytes())[0])
-    quick = native.NativeDecoder(encoder.codec, picture, (13, 19))
-    reference = delta.DeltaDecoder(encoder.codec, picture)
+        row[:] = frame
+    codec, whole = delta.codec_of(picture, packed), format_3_packets(shown)
+    if version == 2:
+        table = 3 * (shown.dtype.kind == "f")
+        stored = [row.astype(np.uint8 if table else dtype).tobytes() for row in shown]
+        codec, whole = Codec(*codec[:4]), format_2_packets(stored, table)
+    quick = native.NativeDecoder(codec, picture, (13, 19))
+    reference = delta.DeltaDecoder(codec, picture)
     for _ in range(ROUNDS):
-        packets, at = whole.copy(), rng.integers(4)
-        packets[at] = damaged(rng, packets[at])
+        # In format 3, the last frame needs only its own packet and its keyframe.
+        packets = whole.copy() if version == 2 else whole[::3]
+        at = rng.integers(len(packets))
+        packets[at] = (damaged if version == 2 else damaged_packet)(rng, packets[at])
         packets = packets[rng.random() < 0.05 :]
         found = in_c(quick, packets, picture)
         assert found == in_python(reference, packets, picture)
+        if version == 3 and not packets[-1][0] >> 7:
+            assert found == gathered(quick, packets, picture, tmp_path / "packets")
         refused += found is None
 
     planes = frame.reshape(-1, 3).T if packed else frame

@@ -47,7 +47,8 @@ def test_no_other_module_uses_private_names():
     assert {"_replay_lock", "_storage", "_container", "_tensordict", "_from_tensordict"} <= names
 
     for path in Path(lazyclip.__file__).parent.rglob("*.py"):
-        if path.name == "torchrl_private.py":  # One for transforms, one for a dataset's storage.
+        # The whole job of lerobot/pickling.py is TorchRL's pickled state.
+        if path.name in ("torchrl_private.py", "pickling.py"):
             continue
         if path.parent.name in ENGINE and not re.search("torchrl|tensordict", path.read_text()):
             continue

@@ -13,7 +13,14 @@ import torch
 from torchrl.data import Storage
 
 from lazyclip._torchrl import torchrl_private, views
-from lazyclip._torchrl.recorder import adoption, attaching, checkpoints, editing, writes
+from lazyclip._torchrl.recorder import (
+    adoption,
+    attaching,
+    checkpoints,
+    editing,
+    single_rows,
+    writes,
+)
 from lazyclip._torchrl.recorder.registry import registry
 from lazyclip._torchrl.recorder.storage_recorder import StorageRecorder
 from lazyclip._torchrl.recorder.writes import Write
@@ -109,8 +116,12 @@ def _storage_unpickled(method: Method, storage: Any, state: dict[str, Any]) -> N
 
 @torch.compiler.disable(recursive=False)
 def _added(method: Method, buffer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with writes.writing(Write(buffer, next(iter([*args, *kwargs.values()]), None), one_row=True)):
-        return method(buffer, *args, **kwargs)
+    write = Write(buffer, next(iter([*args, *kwargs.values()]), None), one_row=True)
+    with writes.writing(write):
+        transform = single_rows.sole_recorder(method, buffer, write.value)
+        if transform is None or len(args) + len(kwargs) != 1:
+            return method(buffer, *args, **kwargs)
+        return single_rows.add(transform, write)
 
 
 @torch.compiler.disable(recursive=False)

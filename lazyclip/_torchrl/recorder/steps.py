@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase, is_tensor_collection
 
 from lazyclip._observations.batch import CameraArrays, IncomingBatch, Kind
 from lazyclip._observations.episodes import END_FLAGS, StepFlags, ends_of
 from lazyclip._torchrl.entries import TRAJECTORY_KEYS, next_key
+from lazyclip._torchrl.torchrl_private import entries_of
 from lazyclip.errors import UsageError
 
 _MOST_DIMENSIONS = 8
@@ -21,6 +22,18 @@ _MOST_DIMENSIONS = 8
 
 def kind_of(shape: Sequence[int], dtype: torch.dtype, has_next: bool) -> Kind:
     return Kind(tuple(shape), str(dtype).removeprefix("torch."), has_next)
+
+
+def _entry(data: Any, key: NestedKey) -> Any:
+    """Like `data.get(key, None)`, but quick enough for the dozen keys that each `add` asks for."""
+    for name in (key,) if isinstance(key, str) else key:
+        if type(data) is TensorDict:
+            data = entries_of(data).get(name)  # type: ignore[union-attr]
+        else:
+            data = data.get(name, None) if is_tensor_collection(data) else None
+        if data is None:
+            break
+    return data
 
 
 class StepGrid:
@@ -33,7 +46,7 @@ class StepGrid:
         self._time = names.index("time") if "time" in names else self._last
         self._others = (*batch[: self._time], *batch[self._time + 1 :])
         self._length, self.rows = batch[self._time], math.prod(batch)
-        self._next = data.get("next", None)
+        self._next = _entry(data, "next")
 
     def _array(self, tensor: torch.Tensor) -> np.ndarray:
         """`[rows, ...]`, sequence after sequence."""
@@ -44,13 +57,14 @@ class StepGrid:
             array = np.moveaxis(array, self._time, self._last)
         return array.reshape(self.rows, *inner)
 
-    def as_given(self, key: NestedKey, columns: np.ndarray) -> np.ndarray:
-        """From `[columns, agents, rows]` to `[columns, *batch, *agents]`."""
-        columns = columns.transpose(0, 2, 1)
+    def as_given(self, key: NestedKey, values: np.ndarray) -> np.ndarray:
+        """From `[agents, rows, size]` to `[*batch, *agents, size]`."""
+        size, agents = values.shape[-1], self._agents(key)
+        if agents:
+            values = values.transpose(1, 0, 2)
         if self._time != self._last:
-            sequences = columns.reshape(len(columns), *self._others, self._length, -1)
-            columns = np.moveaxis(sequences, -2, 1 + self._time)
-        return np.ascontiguousarray(columns).reshape(-1, *self._batch, *self._agents(key))
+            values = np.moveaxis(values.reshape(*self._others, self._length, -1), -2, self._time)
+        return np.ascontiguousarray(values).reshape(*self._batch, *agents, size)
 
     def _agents(self, key: NestedKey) -> tuple[int, ...]:
         """The dimensions that the tensordict around `key` has beyond the batch."""
@@ -80,8 +94,8 @@ class StepGrid:
             raise UsageError(f"{key!r} can't be recorded: {error}. Convert it first.") from error
 
     def _cameras(self, key: NestedKey) -> list[CameraArrays]:
-        pixels, agents = self._data.get(key), self._agents(key)
-        following = self._next.get(key, None) if isinstance(self._next, TensorDictBase) else None
+        pixels, agents = _entry(self._data, key), self._agents(key)
+        following = _entry(self._next, key)
         leading = len(self._batch) + len(agents)
         kind = self._kind(key, pixels, leading, following is not None)
         if following is not None and not _alike(pixels, following):
@@ -102,7 +116,7 @@ class StepGrid:
 
     def _column(self, data: Any, key: NestedKey, is_flag: bool = False) -> list[Any] | None:
         """A number or flag for each row, if the data has one."""
-        values = data.get(key, None)
+        values = _entry(data, key)
         if values is None or not isinstance(values, torch.Tensor):
             return None
         if values.numel() == self.rows:
@@ -114,10 +128,9 @@ class StepGrid:
 
     def _ends(self) -> list[int]:
         for data in self._next, self._data:
-            if isinstance(data, TensorDictBase):
-                flags = [self._column(data, key, True) for key in END_FLAGS]
-                if any(flags):
-                    return ends_of(self.rows, *flags)
+            flags = [self._column(data, key, True) for key in END_FLAGS]
+            if any(flags):
+                return ends_of(self.rows, *flags)
         return ends_of(self.rows, None, None, None)
 
     def _trajectories(self, traj_key: NestedKey | None) -> list[Any] | None:

@@ -40,6 +40,7 @@ from lazyclip.errors import LazyClipWarning, UsageError, VideoAccessError
 
 # With no folder, a memmap storage that the user has placed keeps its frames in this subfolder.
 _BESIDE_MEMMAP = "lazyclip-videos"
+_ROWS_PER_TICK = 4
 NAME_A_FOLDER = 'Name a folder for the videos, as in RecordVideoTransform("run/videos", ...).'
 
 
@@ -153,8 +154,9 @@ class StorageRecorder(Recorder):
         self._folder_finalizer: Finalize | None = None
         self._saves: set[object] = set()  # A token for each save or load that is under way.
         self._due, self._warned = True, False
+        self._is_sparse = False  # A pass while sampling found rows to move, which a write will do.
         # Since the last pass: the rows written or dropped here, and the buffer's own count then.
-        self._changed = self._count = 0
+        self._changed = self._count = self._ticked = 0
         self._loaded_count = 0  # Rows that wrapped round before a load are not this run's doing.
         self._emptied: set[str] = set()  # The tracks whose episodes may go on after `empty`.
 
@@ -266,8 +268,11 @@ class StorageRecorder(Recorder):
         """Make a pruning pass if enough rows have changed since the last. Cheap otherwise."""
         self.leases.stored()
         storage = self.storage
-        if storage is None:
+        # Asking TorchRL for its counts takes locks, which is too slow to do for each single row.
+        is_soon = writing and not self._due and 0 < self._changed - self._ticked < _ROWS_PER_TICK
+        if storage is None or is_soon:
             return
+        self._ticked = self._changed
         self._release_folder_at_exit()
         count = torchrl_private.write_count(self.buffer)
         wraps = self._changed and count > max(storage.max_size, self._loaded_count)
@@ -276,7 +281,8 @@ class StorageRecorder(Recorder):
         if not (self._pruning or self.leases.needs() or self.leases.home.lease.saving):
             return
         changed = max(self._changed, abs(count - self._count))
-        if self._due or changed >= self._rows_between_passes(len(storage)):
+        is_due = self._due or (writing and self._is_sparse)
+        if is_due or changed >= self._rows_between_passes(len(storage)):
             # Compacting changes the rows, which a caller who only reads them does not expect.
             self._pass(compact=writing)
         elif self._pruning and self._pruner.has_waited():
@@ -326,7 +332,10 @@ class StorageRecorder(Recorder):
             tracks = {track.id for track in usage.spans} | self._emptied
             if not (self._pruning and self.writer.close_unused(tracks)):
                 break
-        if compact and self._compact(usage):
+        own = usage.where(lambda track: track.run == self.run and track.folder == self.home)
+        is_sparse = self._pruning and compaction.is_worthwhile(own, len(in_flight.tracks))
+        self._is_sparse = is_sparse and not compact
+        if is_sparse and compact and self._compact(own):
             usage = self._usage()
         borrowed = usage.where(lambda track: track.run != self.run)
         return Scan(usage.by_folder(), borrowed.by_folder(), in_flight)
@@ -337,11 +346,10 @@ class StorageRecorder(Recorder):
         others = listing.leases.keys() - listing.dead - {self.leases.home.id}
         return all(listing.leases[holder].run != self.run for holder in others)
 
-    def _compact(self, usage: Usage) -> bool:
-        own = usage.where(lambda track: track.run == self.run and track.folder == self.home)
-        reach, open_from = self.options.reach, self.leases.home.lease.tracks
-        if not compaction.is_worthwhile(own, len(open_from)) or not self._is_alone():
+    def _compact(self, own: Usage) -> bool:
+        if not self._is_alone():
             return False
+        reach, open_from = self.options.reach, self.leases.home.lease.tracks
         with no_fork():
             moves = compaction.compact(own, open_from, reach, self.writer.own_track)
             if moves and self._is_alone():

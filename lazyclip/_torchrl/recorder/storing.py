@@ -6,6 +6,7 @@ import contextlib
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase, lazy_stack
 from torchrl.data import TensorStorage
@@ -13,14 +14,16 @@ from torchrl.data import TensorStorage
 from lazyclip._observations.batch import IncomingBatch, WriteContext
 from lazyclip._pruning import holds
 from lazyclip._pruning.leases import Leases
+from lazyclip._record.writer import Written
 from lazyclip._reference import rows as _rows
 from lazyclip._reference.mend import resealed
+from lazyclip._reference.record import RECORD_BYTES
 from lazyclip._runtime.process import warn_once
 from lazyclip._torchrl import storage as storages
 from lazyclip._torchrl import torchrl_private
 from lazyclip._torchrl.base import DecodingTransform
 from lazyclip._torchrl.entries import next_key, pad_key, put
-from lazyclip._torchrl.recorder import hooks, neighbours, rewriting, writes
+from lazyclip._torchrl.recorder import hooks, neighbours, rewriting, single_rows, writes
 from lazyclip._torchrl.recorder.registry import registry
 from lazyclip._torchrl.recorder.steps import StepGrid, joined
 from lazyclip._torchrl.recorder.storage_recorder import (
@@ -36,6 +39,8 @@ from lazyclip.ref import from_fields, holds_references
 
 _CPU = torch.device("cpu")
 
+Fields = dict[NestedKey, dict[str, torch.Tensor]]  # Of a reference at each key.
+
 
 class StoringTransform(DecodingTransform):
     _id: str
@@ -48,8 +53,11 @@ class StoringTransform(DecodingTransform):
     def _storage_recorder(self) -> StorageRecorder | None:
         """That of the storage that the calling thread is adding or assigning rows to."""
         write = writes.current()
-        found = [] if write is None else hooks.recorders_for(self, write.buffer)
-        return found[0] if found else None
+        if write is None:
+            return None
+        if self._id not in write.recorders:
+            write.recorders[self._id] = next(iter(hooks.recorders_for(self, write.buffer)), None)
+        return write.recorders[self._id]
 
     def _unattached_recorder(self) -> Recorder:
         folder = self._recipe.options.folder
@@ -225,19 +233,14 @@ class StoringTransform(DecodingTransform):
                 f"{cause}, so an episode in {working.home} was split. Every frame is stored, but "
                 "offsets= pads at the split as it does at a reset.",
             )
+        if write is not None and write.references is not None:
+            write.references |= written.references
+            return [single_rows.without_frames(parts[0], keys)]
+        fields = _fields_of(written, grids)
         # Without a device, a tensor storage would copy each reference before it wrote it. With
         # one, a list storage could not stack it with the references that it was given or loaded.
         device = _CPU if isinstance(storage, TensorStorage) else None
-        recorded, start = [], 0
-        for part, grid in zip(parts, grids, strict=True):
-            references = {}
-            for key, (addresses, columns) in written.references.items():
-                own = grid.as_given(key, columns[..., start : start + grid.rows])
-                fields = _rows.build(addresses, own[0, ...], own[1, ...], own[2], own[3])
-                references[key] = from_fields(fields, device=device)
-            recorded.append(_with_references(part, references))
-            start += grid.rows
-        return recorded
+        return [_with_references(*pair, device) for pair in zip(parts, fields, strict=True)]
 
     def _as_batch(self, data: TensorDictBase | None, keys: list[NestedKey]) -> IncomingBatch | None:
         if data is None or any(data.get(key, None) is None for key in keys):
@@ -257,11 +260,26 @@ def _is_run(index: Any) -> bool:
     return isinstance(index, slice) and index.step in (None, 1)
 
 
-def _with_references(rows: TensorDictBase, references: dict[NestedKey, Any]) -> TensorDictBase:
-    rows = rows.exclude(*map(next_key, references))
-    if not all(isinstance(key, str) for key in references):
+def _fields_of(written: Written, grids: list[StepGrid]) -> list[Fields]:
+    """Those of the references, for each part of a batch."""
+    found: list[Fields] = [{} for _ in grids]
+    count = sum(grid.rows for grid in grids)
+    for key, (addresses, numbers) in written.references.items():
+        records = np.frombuffer(bytearray().join(addresses), np.uint8)
+        records = records.reshape(-1, count, RECORD_BYTES)
+        table, start = np.array(numbers, np.int64).reshape(-1, count, 3), 0
+        for grid, fields in zip(grids, found, strict=True):
+            own, start = slice(start, start + grid.rows), start + grid.rows
+            given = grid.as_given(key, records[:, own]), grid.as_given(key, table[:, own])
+            fields[key] = _rows.sealed(*given)
+    return found
+
+
+def _with_references(rows: TensorDictBase, fields: Fields, device: Any) -> TensorDictBase:
+    rows = rows.exclude(*map(next_key, fields))
+    if not all(isinstance(key, str) for key in fields):
         rows = rows.clone(recurse=False)  # Nested tensordicts are still the caller's.
-    return put(rows, references)
+    return put(rows, {key: from_fields(one, device=device) for key, one in fields.items()})
 
 
 def unequal_parts(data: Any) -> list[TensorDictBase] | None:

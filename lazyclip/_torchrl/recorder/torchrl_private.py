@@ -1,4 +1,4 @@
-"""What saving, loading and converting a storage need of TorchRL's private names."""
+"""What adding to, saving, loading and converting a storage need of TorchRL's private names."""
 
 from __future__ import annotations
 
@@ -13,12 +13,40 @@ from typing import Any
 import torch
 from tensordict import TensorDict, is_tensor_collection
 from torchrl import data as rl
+from torchrl.envs import Transform
 
 from lazyclip._torchrl import torchrl_private as shared
 
 # What a load may replace in a storage, beside the values of its rows.
 _STORAGE_STATE = ("_storage", "_metadata", "initialized", "max_size", "_total_shape_value")
 _STORAGE_METADATA = "storage_metadata.json"
+
+
+def has_an_inverse(transform: Any) -> bool:
+    """Whether it may change the rows that are added."""
+    return type(transform)._inv_call is not Transform._inv_call or bool(transform.in_keys_inv)
+
+
+def adds_plainly(method: Any, buffer: Any, row: Any) -> bool:
+    """Whether `method` would only pass `row` through the transforms and then to `add_as_it_is`."""
+    storage = shared.storage_of(buffer)
+    return (
+        method is rl.ReplayBuffer.add.__wrapped__
+        and type(row) is TensorDict
+        and not row.batch_size
+        and type(storage) is rl.LazyTensorStorage
+        and type(buffer._writer) is rl.RoundRobinWriter
+        and type(shared.allocated_rows(storage)) is TensorDict
+    )
+
+
+def add_as_it_is(buffer: Any, row: Any) -> Any:
+    return buffer._add(row)
+
+
+def unchecked(entries: dict[str, Any], like: Any) -> Any:
+    """A tensordict of some of the entries of `like`."""
+    return TensorDict._new_unsafe(entries, like.batch_size, like.device, nested=False)
 
 
 def _written(storage: Any, rows: Any, length: int) -> Any:

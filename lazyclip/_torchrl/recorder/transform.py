@@ -25,6 +25,7 @@ from lazyclip._record import playback
 from lazyclip._record.writer import LEAST_REACH, RecorderOptions
 from lazyclip._reference.rows import References
 from lazyclip._runtime.arguments import whole_number
+from lazyclip._runtime.sharing import for_workers
 from lazyclip._sources.track import FAMILY_DIGITS
 from lazyclip._torchrl import reads, torchrl_private, torn_rows, views
 from lazyclip._torchrl import storage as storages
@@ -59,11 +60,13 @@ class RecordVideoTransform(StoringTransform):
             default "delta", or "h264" if `crf` is given.
         crf: Makes uint8 gray and RGB lossy. Lower is better and larger: 1 to 51 for H.264, and to
             63 for VP9.
-        keyframe_interval: Longer gives smaller files and slower sampling.
+        keyframe_interval: The most frames from one keyframe to the next. With video, longer gives
+            smaller files and slower sampling. By default 8, or 32 for "delta".
         fps: The rate at which a player shows the frames.
-        segment_frames: The frames in each file. Pruning deletes whole files, so by default
-            it is 1,024, or less for a small buffer that prunes.
-        max_streams: The most episodes that can be in progress at once in flat batches.
+        segment_frames: An environment's frames in each file. Pruning deletes whole files, so by
+            default it is 1,024, or less for a small buffer that prunes.
+        max_streams: The most episodes that can be in progress at once in flat batches. By
+            default it grows with the number of environments.
         traj_key: Where trajectory ids are. By default `("collector", "traj_ids")`, `"traj_ids"`
             or `"episode"`, if one is there.
         decode: If false, samples keep their references, for another recorder to decode. This
@@ -83,10 +86,10 @@ class RecordVideoTransform(StoringTransform):
         in_keys: Sequence[NestedKey],
         codec: str | None = None,
         crf: int | None = None,
-        keyframe_interval: int = 8,
+        keyframe_interval: int | None = None,
         fps: float = 30,
         segment_frames: int | None = None,
-        max_streams: int = 256,
+        max_streams: int | None = None,
         traj_key: NestedKey | None = None,
         decode: bool = True,
         offsets: Any = None,
@@ -117,13 +120,15 @@ class RecordVideoTransform(StoringTransform):
         farthest = max((int(np.abs(o).max()) for o in self._offsets if o is not None), default=0)
         if codec is None:
             codec = delta.NAME if crf is None else "h264"
+        if keyframe_interval is None:
+            keyframe_interval = 32 if codec == delta.NAME else 8
         if segment_frames is not None:
             segment_frames = whole_number("segment_frames", segment_frames, 1, 2**31 - 1)
         options = RecorderOptions(
             None if directory is None else _local_folder(directory),
             Coding(codec, crf, keyframe_interval, fps),
             segment_frames,
-            whole_number("max_streams", max_streams, 1),
+            None if max_streams is None else whole_number("max_streams", max_streams, 1),
             self._reader.num_threads,
             reach=max(farthest + 1, LEAST_REACH),
         )
@@ -253,10 +258,11 @@ class RecordVideoTransform(StoringTransform):
     def __getstate__(self) -> dict[str, Any]:
         options = self._recipe.options
         state = super().__getstate__()
-        for name in "_recipe", "_reader", "_unattached", "_containers", "_awaited":
+        for name in "_recipe", "_unattached", "_containers", "_awaited":
             del state[name]
         return state | {
             "_settings": options._asdict() | {"coding": dataclasses.asdict(options.coding)},
+            "_reader": for_workers(self._reader),
             "_family": self._recipe.family,
             # A process that is being started shares the buffer. Any other copy works apart.
             "_id": self._id if get_spawning_popen() else None,
@@ -277,7 +283,7 @@ class RecordVideoTransform(StoringTransform):
         options = RecorderOptions(
             **fields | {"folder": folder, "coding": Coding(**fields["coding"])}
         )
-        self._reader = Reader(**self._reading)
+        self._reader = state.get("_reader") or Reader(**self._reading)
         self._begin(options, family, state.get("_id"))
         container = torchrl_private.pickled_container(state)
         if container is not None:

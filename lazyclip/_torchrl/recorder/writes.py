@@ -20,6 +20,9 @@ class Write:
     index: Any = None
     one_row: bool = False  # All of the value goes into one row of the storage.
     replaces_all: bool = False  # The storage's present rows will go, so any kind of frame may come.
+    # If set, the references go here and not into the row, since the caller will store them.
+    references: dict[Any, Any] | None = None
+    recorders: dict[str, Any] = field(default_factory=dict)  # By the id of their transform.
     if_it_fails: list[Callable[[], None]] = field(default_factory=list)
 
 

@@ -24,6 +24,8 @@ from torchrl.checkpoint import Checkpoint
 
 import lazyclip
 from lazyclip import RecordVideoTransform
+from lazyclip._reference.rows import References
+from lazyclip._sources.track import track_at
 from lazyclip._torchrl.recorder.registry import registry
 
 CAPACITY, SEGMENT = 12, 6
@@ -33,9 +35,10 @@ EDITED = 2**30  # Frames from this number on were put into rows, and follow no o
 
 
 def frames(numbers):
-    """Gray `[N, 1, 16, 16]`, filled with the bytes of their own numbers."""
-    row = np.array(numbers, "<u4").view(np.uint8).reshape(-1, 4)
-    return torch.from_numpy(np.tile(row, 64)).view(-1, 1, 16, 16)
+    """Gray `[N, 1, 16, 16]`. The top shows the bytes of their numbers, and the rest stays."""
+    words = np.tile(np.arange(64, dtype="<u4") * 0x01F3A5C7, (len(numbers), 1))
+    words[:, :8] = np.array(numbers, "<u4")[:, None]
+    return torch.from_numpy(words.view(np.uint8)).view(-1, 1, 16, 16)
 
 
 def steps(numbers, done):
@@ -46,7 +49,7 @@ def steps(numbers, done):
 
 def shown(pixels):
     words = pixels.contiguous().numpy().reshape(-1, 256).view("<u4")
-    assert (words == words[:, :1]).all(), "a frame is not exact"
+    assert frames(words[:, 0]).view(pixels.shape).equal(pixels), "a frame is not exact"
     return words[:, 0].astype(int).reshape(pixels.shape[:-3])
 
 
@@ -241,15 +244,21 @@ class Script:
         return sum(e.stat().st_size for e in os.scandir(own.home) if own.run in e.name)
 
     def describe(self, name):
-        """The folder and run of a pair, and its rows' tracks, frames, episode starts and stops."""
+        """The folder and run of a pair, its rows, and how far its open files are complete.
+
+        A row is the id in its files' names, their length, its frame, and its episode's bounds.
+        """
         own, storage = self._own(name), self.pairs[name][0].storage
-        rows = []
+        rows, complete = [], {}
         if len(storage):
-            references = storage[:]["pixels"]
-            tracks = [bytes(track).hex() for track in references.get("record").numpy()[:, 12:20]]
-            numbers = references.get("frame_index").tolist(), *references.get("episode").T.tolist()
-            rows = list(zip(tracks, *numbers, strict=True))
-        return own.home, own.run, rows
+            found = References.of(storage[:]["pixels"])
+            tracks = [track_at(found.addresses[at]).in_lane(0) for at in found.which]
+            numbers = zip(tracks, found.frames, found.starts, found.stops, strict=True)
+            rows = [(track.id, track.segment_frames, *map(int, rest)) for track, *rest in numbers]
+        for lane in own.writer._lanes.values():
+            files, last = lane.group.writers[0].track.id, (lane.length(0) - 1) // SEGMENT
+            complete[files] = min(last, complete.get(files, last))
+        return own.home, own.run, rows, complete
 
     def serve(self):
         try:

@@ -57,6 +57,8 @@ class Buffer:
     run: str  # The folder of its videos, rows and checkpoints.
     storage: Storage
     upcoming: int | None = None  # The number of its next step, while an episode is open.
+    upcoming_elsewhere: int | None = None  # The same for a second environment.
+    complete: dict = field(default_factory=dict)
     rows: list = field(default_factory=list)
 
 
@@ -224,6 +226,11 @@ class World:
     def steps(self, buffer, count, ends=0.1):
         numbers, done = [], []
         for _ in range(count):
+            if self.random.random() < 0.1:
+                buffer.upcoming, buffer.upcoming_elsewhere = (
+                    buffer.upcoming_elsewhere,
+                    buffer.upcoming,
+                )
             numbers.append(buffer.upcoming or next(self.frames) + 1)
             done.append(self.random.random() < ends or numbers[-1] % 1000 == 990)
             buffer.upcoming = None if done[-1] else numbers[-1] + 1
@@ -359,19 +366,20 @@ class World:
     # The checks.
 
     def look_at(self, buffer):
-        folder, run, buffer.rows = buffer.job.ask("describe", buffer.name)
+        folder, run, buffer.rows, buffer.complete = buffer.job.ask("describe", buffer.name)
         self.recorded[folder, run] = buffer.storage
         return folder, run
 
     def check_nothing_leaked(self, buffer):
         folder, own = self.look_at(buffer)
         needed = set()
-        for track, frame, start, stop in buffer.rows:
+        for track, length, frame, start, stop in buffer.rows:
             last = min(frame + REACH, stop - 1) if stop > 0 else frame + REACH
             first = max(frame - REACH, start)
-            needed |= {(track, n) for n in range(first // SEGMENT, last // SEGMENT + 1)}
+            needed |= {(track, n) for n in range(first // length, last // length + 1)}
         names = [name[:-4].split("-")[1:] for name in glob.glob("*.idx", root_dir=folder)]
         lasts = dict(sorted((track, int(number)) for _, track, number in names))
+        lasts |= buffer.complete  # Environments that share files wait for the slowest.
         running = [other.storage for other in self.buffers]
         for run, track, number in names:
             storage = self.recorded.get((folder, run))

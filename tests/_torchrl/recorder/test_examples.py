@@ -4,7 +4,6 @@ import ctypes.util
 import gc
 import importlib.util
 import os
-import runpy
 import subprocess
 import sys
 import warnings
@@ -22,6 +21,8 @@ from torchrl.objectives import DQNLoss, SoftUpdate
 from torchrl.trainers.algorithms import DQNTrainer
 
 from lazyclip import LazyClipWarning, RecordVideoTransform
+from lazyclip._reference.rows import References
+from lazyclip._sources.track import track_at
 from tests._torchrl.recorder.rollouts import NEXT, Counting, check, disk, videos
 from tests.numbered import TESTS
 
@@ -176,24 +177,26 @@ def test_sequences_from_parallel_environments(tmp_path):
 
     assert runs[0][0] == runs[1][0] and len(set(runs[0][0])) == 4
     same_pixels(runs[1][1], runs[0][1])
-    assert len(videos(tmp_path)) == 2
+    assert len(videos(tmp_path)) == 1
+    addresses = References.of(runs[1][1].storage[:]["pixels"]).addresses
+    assert {track_at(address).lane for address in addresses} == {0, 1}
 
 
 @pytest.mark.parametrize(
     ("name", "options", "expected"),
     [
-        ("recording", "pong-gray camera --steps 12 --batches 1", {"| exact |": 6, " dB |": 1}),
-        ("online", "memory --steps 1280", {"MB resident": 5}),
+        ("recording", "pong --steps 256", "| pong | "),
+        ("recording", "pong --steps 64 --environments 4 --rows 64", "| pong | 4 | "),
+        ("frame_array", "pong --steps 256 --no-rivals", "| pong | lazyclip | "),
+        ("online", "memory --steps 1280", "1,280 steps"),
     ],
 )
-def test_the_benchmarks_run(tmp_path, monkeypatch, capsys, name, options, expected):
-    pytest.importorskip("ale_py")
-    folder, threads = TESTS.parent / "benchmarks", torch.get_num_threads()
-    options += f" --folder {tmp_path} --batch-sizes 4" * (name == "recording")
-    monkeypatch.syspath_prepend(folder)
-    monkeypatch.setattr(sys, "argv", [name, *options.split()])
-    runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
-    torch.set_num_threads(threads)
+@pytest.mark.slow
+def test_the_benchmarks_run(tmp_path, name, options, expected):
+    for package in "ale_py", "psutil", "stable_baselines3":
+        pytest.importorskip(package)
+    command = [sys.executable, TESTS.parent / "benchmarks" / f"{name}.py", *options.split()]
+    command += ["--folder", tmp_path] * (name != "online")
+    done = subprocess.run(command, capture_output=True, text=True)
 
-    table = capsys.readouterr().out
-    assert {text: table.count(text) for text in expected} == expected
+    assert expected in done.stdout, done.stderr
