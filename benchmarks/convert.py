@@ -3,6 +3,11 @@
     python benchmarks/convert.py [84 224 640] [--coding crf=23,keyframe_interval=8]
 
 Needs `pip install ".[convert]"`, and 3 GB for the sources, which are kept for the next run.
+
+The frames are generated: a textured scene, a panning camera, moving objects and sensor noise, in
+episodes of 200 steps. PSNR is against the scene without its noise. Sampling reads random steps on
+one thread, from the page cache. Converting uses all cores, and its percentage compares it with the
+same encoder alone on frames in memory.
 """
 
 from __future__ import annotations
@@ -105,7 +110,8 @@ def psnr(frames: np.ndarray, scene: np.ndarray) -> float:
 def convert(source: Path, root: Path, choices: dict) -> tuple[float, DatasetReport]:
     shutil.rmtree(root, ignore_errors=True)
     start = time.perf_counter()
-    report = convert_to_lerobot(source, root, fps=FPS, **choices)
+    # These JPEGs are Pillow's, so unlike ALOHA's own they have true colours.
+    report = convert_to_lerobot(source, root, fps=FPS, swap_red_blue=False, **choices)
     return time.perf_counter() - start, report
 
 
