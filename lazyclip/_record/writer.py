@@ -254,7 +254,7 @@ class Writer:
         for group in groups:
             for writer, oldest in zip(group.writers, group.oldest_row, strict=True):
                 track = writer.track
-                first = oldest - self.options.reach - track.layout.depth
+                first = oldest + 1 - max(self.options.reach, track.layout.depth)
                 firsts[track.id] = max(first, 0) // track.segment_frames
         return firsts
 

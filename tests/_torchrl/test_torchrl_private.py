@@ -21,7 +21,7 @@ from lazyclip._torchrl import torchrl_private as private
 # TorchRL documents these as the methods that a transform overrides.
 HOOKS = {"_call", "_inv_call", "_reset"}
 # These folders are given none of TorchRL's objects, so an equal name there is another library's.
-ENGINE = {"_runtime", "_io", "_codec", "_index", "_sources", "_decode"}
+ENGINE = {"_runtime", "_io", "_codec", "_index", "_sources", "_decode", "_importers", "_writing"}
 RANKS = {"alpha": 1, "beta": 1}
 
 
