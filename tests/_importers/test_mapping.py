@@ -55,7 +55,9 @@ def aloha_with(folder, **cameras):
 
 def test_options_say_what_an_array_is(tmp_path):
     ids, z = frames(range(3)), depths(range(3), np.float32)[..., None] + 800
-    source = aloha_with(tmp_path, ids=ids, z=z, depth_cam=ids, wide_seg=ids[..., 0] * np.int32(999))
+    source = aloha_with(
+        tmp_path, ids=ids, z=z, depth_cam=ids, wide_seg=ids[..., 0].astype(np.int32) * 999
+    )
     options = {"labels": ["ids"], "colour": ["depth_cam"], "lossless": False, "size": (16, 24)}
     for more, message in [
         ({}, "name it with --depth"),
