@@ -151,6 +151,13 @@ def test_an_edit_in_place_has_the_result_that_it_has_on_raw_pixels(storage, edit
     assert_same(rb, raw)
 
 
+def test_an_edit_reaches_the_storage_as_its_view_is_dropped():
+    rb, _ = pair("memmap")
+    rb["pixels"][3] = NEW  # Another process would see it, with no further call in this one.
+
+    assert torch.equal(rb.storage[3]["pixels"].decode(), NEW)
+
+
 def test_a_cell_is_assigned_and_edited():
     rb, raw = pair("environments")
     for each in rb, raw:
