@@ -1,10 +1,11 @@
 """Measures the frame cache: the time of hits and of a first epoch, its hit rate, and its memory.
 
-    python benchmarks/frame_cache.py [hits] [first-epoch] [hit-rate] [memory] [--prepare]
+    python benchmarks/frame_cache.py [hits] [small-hits] [first-epoch] [hit-rate] [memory] [--prepare]
 
 The dataset has 900 steps of three cameras of 640x480 AV1, decoded at 224x224 in batches of 32.
 
 hits         `buffer[rows]` from a warm cache, in turn with the same from a buffer of raw frames.
+small-hits   The same at 64x64, where the raw copy is so small that the fixed costs show.
 first-epoch  One epoch with no cache, with one in memory and with one on disk. They take their
              batches in turn, so that a change in the machine's speed falls on all alike.
 hit-rate     Uniform sampling, once a cache for a quarter of the frames is full.
@@ -15,6 +16,7 @@ memory       What a cache adds to the PSS of a process and four workers. No proc
 from __future__ import annotations
 
 import argparse
+import functools
 import multiprocessing
 import os
 import re
@@ -38,8 +40,8 @@ KEYS = [("observation", "image", name) for name in ("left", "right", "wrist")]
 STEP_BYTES = len(KEYS) * 3 * SIZE[0] * SIZE[1]
 
 
-def buffer_of(steps, **cache) -> TensorDictReplayBuffer:
-    decode = DecodeVideoTransform(in_keys=KEYS, size=SIZE, **cache)
+def buffer_of(steps, size=SIZE, **cache) -> TensorDictReplayBuffer:
+    decode = DecodeVideoTransform(in_keys=KEYS, size=size, **cache)
     return TensorDictReplayBuffer(storage=TensorStorage(steps), transform=decode)
 
 
@@ -53,21 +55,23 @@ def seconds_in_turn(buffers: dict, batches) -> dict[str, list[float]]:
     return found
 
 
-def cached(steps, folder: str) -> dict:
+def cached(steps, folder: str, size=SIZE) -> dict:
     return {
-        "in memory": buffer_of(steps, cache_bytes=10**9),
-        "on disk": buffer_of(steps, cache_dir=folder),
+        "in memory": buffer_of(steps, size, cache_bytes=10**9),
+        "on disk": buffer_of(steps, size, cache_dir=folder),
     }
 
 
-def hits(steps, folder: str) -> None:
-    buffers = cached(steps, folder)
+def hits(steps, folder: str, size=SIZE) -> None:
+    buffers = cached(steps, folder, size)
     raw, _ = (buffer[:] for buffer in buffers.values())
     buffers = {"raw frames": TensorDictReplayBuffer(storage=TensorStorage(raw))} | buffers
     times = seconds_in_turn(buffers, torch.randint(len(steps), (200, BATCH)))
     for name, own in times.items():
         ratio = np.median(own) / np.median(times["raw frames"])
-        print(f"A batch, {name}: {np.median(own) * 1e3:.1f} ms, {ratio:.2f}x")
+        print(
+            f"A batch at {size[0]}x{size[1]}, {name}: {np.median(own) * 1e3:.1f} ms, {ratio:.2f}x"
+        )
 
 
 def first_epoch(steps, folder: str) -> None:
@@ -111,7 +115,8 @@ def memory(steps, folder: str) -> None:
 
 
 def main() -> None:
-    cases = {"hits": hits, "first-epoch": first_epoch, "hit-rate": hit_rate, "memory": memory}
+    cases = {"hits": hits, "small-hits": functools.partial(hits, size=(64, 64))}
+    cases |= {"first-epoch": first_epoch, "hit-rate": hit_rate, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=list(cases))
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)

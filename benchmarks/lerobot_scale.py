@@ -55,8 +55,7 @@ def read_batch(dataset) -> np.ndarray:
 
 def process(role: str, root: Path, steps: int, drop_in: bool, saved: Path) -> None:
     """Memory counts from after the imports, and includes what decoding keeps between batches."""
-    if drop_in:
-        _ = lazyclip.LeRobotDataset
+    _ = lazyclip.LeRobotDataset if drop_in else lazyclip.LeRobotReplayBuffer
     torch.manual_seed(len(role))  # Other rows, and so other files, in each process.
     memory, started = private_bytes(), time.perf_counter()
     if role == "A spawned worker":

@@ -30,12 +30,16 @@ CASES = {
 }
 
 
-def make_buffer(paths: list[str], size: tuple[int, int] | None) -> TensorDictReplayBuffer:
+def make_buffer(
+    paths: list[str], size: tuple[int, int] | None, cache_bytes: int = 0
+) -> TensorDictReplayBuffer:
     videos = [VideoClipRef.from_file(path) for path in paths]
     steps = torch.cat(
         [TensorDict(pixels=v[:-1], next={"pixels": v[1:]}, batch_size=[len(v) - 1]) for v in videos]
     )
-    decode = DecodeVideoTransform(in_keys=["pixels", ("next", "pixels")], size=size)
+    decode = DecodeVideoTransform(
+        in_keys=["pixels", ("next", "pixels")], size=size, cache_bytes=cache_bytes
+    )
     return TensorDictReplayBuffer(storage=TensorStorage(steps), batch_size=BATCH, transform=decode)
 
 
@@ -69,6 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--pool-bytes", type=float, default=1e9)
+    parser.add_argument("--cache-bytes", type=float, default=0, help="for the pooled epochs alone")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of uniform sampling, each time")
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
@@ -82,6 +87,7 @@ def main() -> None:
             continue
         workload, size = CASES[name]
         buffer = make_buffer(workload.paths(args.folder), size)
+        pooled = make_buffer(workload.paths(args.folder), size, int(args.cache_bytes))
         if args.prepare:
             continue
         nbytes = len(buffer) * buffer[0]["pixels"].nbytes
@@ -89,7 +95,7 @@ def main() -> None:
         after = uniform_rate(buffer, args.seconds)
         for seed in range(args.epochs):
             start, first = time.perf_counter(), 0.0
-            loader = PooledLoader(buffer, pool_bytes=args.pool_bytes, seed=seed)
+            loader = PooledLoader(pooled, pool_bytes=args.pool_bytes, seed=seed)
             for _ in loader:
                 first = first or time.perf_counter() - start
             rate = len(buffer) / (time.perf_counter() - start)
