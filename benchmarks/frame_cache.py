@@ -1,6 +1,6 @@
 """Measures the frame cache: the time of hits and of a first epoch, its hit rate, and its memory.
 
-    python benchmarks/frame_cache.py [hits] [small-hits] [first-epoch] [hit-rate] [memory] [--prepare]
+    python benchmarks/frame_cache.py [hits] [small-hits] [first-epoch] [hit-rate] [memory]
 
 The dataset has 900 steps of three cameras of 640x480 AV1, decoded at 224x224 in batches of 32.
 

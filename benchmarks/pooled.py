@@ -1,9 +1,10 @@
 """Times whole epochs of `PooledLoader` against uniform sampling from the same buffer.
 
-    python benchmarks/pooled.py [episodes robot long] [--pool-bytes 1e9] [--url]
+    python benchmarks/pooled.py [episodes few robot long] [--pool-bytes 1e9] [--url]
 
 Each step comes with its next frame. Uniform sampling is timed before and after each epoch, and an
 epoch's time includes making the loader and filling the pool. Files are indexed beforehand.
+Use `--cache-bytes` only with "few". The other cases repeat whole files, which a cache holds once.
 """
 
 from __future__ import annotations
@@ -22,9 +23,10 @@ from lazyclip import DecodeVideoTransform, PooledLoader, VideoClipRef
 
 BATCH = 60
 LONG = Encoding(H264.codec, H264.pix_fmt, H264.options | {"g": "250", "preset": "veryfast"})
-# Each with the size that it is decoded to. All hold over four times a pool of 1 GB.
+# Each with the size that it is decoded to. All hold well over a pool of 1 GB.
 CASES = {
     "episodes": (WORKLOADS["episodes"], None),
+    "few": (WORKLOADS["few"], None),
     "robot": (Workload("pooled-robot", 60, 100, (480, 640), AV1, 100, BATCH, 1), None),
     "long": (Workload("pooled-long", 108, 250, (480, 640), LONG, 250, BATCH, 1), (224, 224)),
 }

@@ -7,6 +7,14 @@ A finished run is a line of the results, and is not repeated.
 
 To afford many seeds, learners take their rows from steps that were decoded once. What sampling
 costs under each order is measured on the buffer and the loader themselves, and added to their time.
+
+The data is 200 episodes of 100 steps, whose stored order is not random. Cloning and IQL each make
+1,500 updates. Time is CPU time. Intervals are 95% Student's t over seeds, and a seed starts from
+the same weights under every order. `--results docs/pool-study.jsonl` plots the runs on record: no
+pool learned detectably worse than uniform sampling, and with no shuffling cloning clearly did.
+
+It is one small task that is not very sensitive to order, and the count of updates was chosen after
+a pilot. It says little about large models, slices, or data thousands of times the pool.
 """
 
 import argparse

@@ -49,7 +49,8 @@ _LOCK_WAIT_SECONDS = 2.0
 # xxhash lets go of the GIL for longer pieces. See `_pread` for why it must not.
 _HASHED_AT_ONCE = 60 << 10
 
-_one_thread = per_process(threading.RLock)
+# Threads that read wait only for the second, and so never for frames to be written.
+_one_writer, _one_learner = per_process(threading.Lock), per_process(threading.Lock)
 
 
 class Blob(NamedTuple):
@@ -111,7 +112,7 @@ class FrameFile:
 
     def _catch_up(self) -> None:
         """Learn what all processes have added and evicted."""
-        with _one_thread():
+        with _one_learner():
             old, new = self._segments, self._read_table()
             both = min(len(old), len(new))
             kept = old["generation"][:both] == new["generation"][:both]
@@ -188,7 +189,7 @@ class FrameFile:
 
     def shrink(self) -> None:
         """Free what an earlier run with a larger capacity left."""
-        with _one_thread(), self._locked() as mine:
+        with _one_writer(), self._locked() as mine:
             rows = self._read_table()
             for file, size in (self.table, rows.nbytes), (self._data, int(rows["size"].sum())):
                 if mine and os.fstat(file.descriptor).st_size > size:
@@ -216,7 +217,7 @@ class FrameFile:
 
     def write(self, blobs: list[Blob], horizon: int) -> None:
         """Keep as many as there is room for. A write that fails raises its `OSError`."""
-        with _one_thread():
+        with _one_writer():
             self._catch_up()
             smallest = min(len(blob.data) for blob in blobs)
             listed = any(blob.key in self._places for blob in blobs)

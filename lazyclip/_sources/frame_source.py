@@ -71,8 +71,6 @@ class Video(FrameSource):
     origin: Hashable = None
     # Takes this one's place if its packets belie the sample tables that it was indexed from.
     scanned: Video | None = field(default=None, init=False, repr=False)
-    # Stands for this video in caches, without keeping its index alive.
-    token: object = field(default_factory=object, init=False, repr=False)
 
     @functools.cached_property
     def undamaged(self) -> NDArray[np.bool_]:

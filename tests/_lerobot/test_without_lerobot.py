@@ -108,6 +108,7 @@ def test_bad_arguments_are_explained(home, options):
         LeRobotDataset("me/robot", **options)
 
 
+@pytest.mark.slow
 def test_it_imports_neither_lerobot_nor_tensordict():
     code = """import sys, lazyclip.lerobot
 lazyclip.lerobot.LeRobotDataset(sys.argv[1])[0]

@@ -69,7 +69,10 @@ class DatasetReader(lerobot_private.DatasetReader):
         size = size(meta.camera_keys) if callable(size) else size
         sizes = items.sizes_of(size, keep_aspect, meta.camera_keys, root)
         decoded = [*meta.video_keys]
-        decoded += [c for c in meta.image_keys if c in sizes and c not in meta.depth_keys]
+        for camera in meta.image_keys:
+            shape = meta.features[camera]["shape"]
+            if camera in sizes and camera not in meta.depth_keys and 3 in (shape[0], shape[-1]):
+                decoded.append(camera)
         reader.__class__, reader._opened = cls, None
         reader.sizes, reader._keep_aspect = sizes, keep_aspect
         reader._allow_misplaced = allow_misplaced
@@ -202,12 +205,13 @@ class DatasetReader(lerobot_private.DatasetReader):
         distinct, which = np.unique(places, return_inverse=True)
         cells = self._column_view(name)[distinct.tolist()][name]
         if name in self.sizes:
-            cells = [self._resized_depth(cell, self.sizes[name]) for cell in cells]
+            cells = [self._nearest(cell, self.sizes[name]) for cell in cells]
         if row.ndim == 1:
             return [cells[place] for place in which]
         return [torch.stack([cells[place] for place in window]) for window in which]
 
-    def _resized_depth(self, image: torch.Tensor, size: Size) -> torch.Tensor:
+    def _nearest(self, image: torch.Tensor, size: Size) -> torch.Tensor:
+        """Resize depth, a mask or any other image that is not RGB."""
         inner = fit_inside(image.shape[1], image.shape[2], size) if self._keep_aspect else size
         top, left = corner_of(inner, size, self._keep_aspect)
         margins = (left, size[1] - inner[1] - left, top, size[0] - inner[0] - top)

@@ -30,7 +30,8 @@ def _resizing() -> Any:
 
 
 class TrainingRun:
-    """
+    """One run of the trainer.
+
     Args:
         sizes: By camera. The size under "" is for all the others.
         keep_aspect: None to do as the policy does.
@@ -101,9 +102,9 @@ class TrainingRun:
             key = self._config.rename_map.get(camera, camera)
             if key not in policy_cfg.input_features:
                 continue
-            if camera in dataset.meta.depth_keys:
+            if camera in dataset.meta.depth_keys or camera not in dataset._reader().steps.cameras:
                 resizing.refuse(
-                    f"{camera} is depth, which LeRobot's steps would blend and clip",
+                    f"{camera} is depth or not RGB, which LeRobot's steps would blend and clip",
                     "Name the colour cameras alone, as in --size CAMERA=224x224.",
                 )
             sizes[key], stored[key] = size, _stored_size(dataset, camera)

@@ -58,7 +58,9 @@ def load_lerobot(
             under "next". The reward is `next.reward`, else `next.success`, else absent.
         last_step: What becomes of an episode's last step, which may have no next observation.
             "auto" keeps it if it has one or is marked as terminal, and drops it otherwise.
-            "terminal" keeps it and marks it so. "drop" drops it.
+            The mark is `next.terminated`, or else `next.done` without `next.truncated`. A terminal
+            step with no next observation repeats its own. "terminal" keeps it and marks it so.
+            "drop" drops it.
         allow_misplaced_rows: Go on, with a warning, where a video has spare frames and nothing
             says which they are. Rows may then get the frames of other steps.
     """
@@ -89,9 +91,11 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
             `key_map`, `tasks`, `step_mask`, `drop_n_last_frames` or `allow_misplaced_rows`.
         batch_size: Steps per sample.
         weights: Each dataset's share of the samples. By default, every step is equally likely.
-        slice_len: Sample runs of this many consecutive steps, end to end in a flat batch.
+        slice_len: Sample runs of this many consecutive steps, end to end in a flat batch. It must
+            divide `batch_size`. Shorter episodes are skipped.
         delta_timestamps: From LeRobot's name of a column or camera to offsets in seconds. That
-            entry becomes a window, `[batch, T, ...]`, with the mask `<key>_is_pad` beside it.
+            entry becomes a window, `[batch, T, ...]`, with the mask `<key>_is_pad` beside it. In
+            a mixture, offsets must be whole steps at every dataset's rate.
         tolerance_s: How far an offset may lie from a whole number of steps.
         tasks: Offer only the steps of these tasks, by text or by `task_index`.
         step_mask: A bool for each step of the whole dataset. Only the true ones are offered.
@@ -222,7 +226,8 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
         """Statistics of the buffer's episodes, under a batch's keys and in its units.
 
         `stats[key]` has min, max, mean, std, count, q01, q10, q50, q90 and q99. A column's are
-        exact, and a camera's come from up to 512 frames. If `root` is a list, so is the result.
+        exact, and a camera's come from up to 512 frames. If `root` is a list, so is the result,
+        and a padded dimension has the mean 0 and the std 1.
         """
         if "_mixture" not in vars(self):
             raise UsageError(

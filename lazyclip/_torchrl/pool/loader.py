@@ -49,6 +49,8 @@ class PooledLoader(IterableDataset[Any]):
 
     An epoch has each step once, and a batch is what `buffer[indices]` gives. If the buffer samples
     slices, the epoch has slices that don't overlap. Each pass over the loader is the next epoch.
+    The steps at a trajectory's ends that don't fill a slice are left out, and nothing marks a
+    slice's last step as truncated. Rows may be written between epochs, but not during one.
 
     Args:
         buffer: A replay buffer of references, with a batch size and its decoding transform.

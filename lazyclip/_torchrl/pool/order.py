@@ -2,7 +2,7 @@
 
 Shuffled blocks are laid end to end in *lanes*. All lanes play at once, from the first batch to the
 last, each giving out its current block's samples in random order. So the pool holds about one block
-for each lane, and a batch draws evenly on them all.
+for each lane, and a batch draws evenly on them all. That holds for the first and last batches too.
 """
 
 from __future__ import annotations
