@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import lz4.block
 import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import ArrayLike, DTypeLike
 
 from lazyclip._frames import indexing
@@ -114,8 +115,9 @@ class _SharedFrames:
             tables = {n: table.astype("<u4").tobytes() for n, table in storage.tables.items()}
         state = {
             "shape": self.shape,
-            "dtype": self.dtype,
-            "leading_axes": self.leading_axes,
+            # A pickled dtype has flags which, if damaged, make NumPy take pixels for pointers.
+            "dtype": dtype_to_descr(self.dtype),
+            "leading_axes": int(self.leading_axes),
             "stacking": tuple(storage.stacking),
             "tables": {number: lz4.block.compress(ids) for number, ids in tables.items()},
             "index": index,
@@ -125,8 +127,11 @@ class _SharedFrames:
 
 
 def _checksum(state: dict[str, Any]) -> int:
-    dtype, tables = state["dtype"], state["tables"]
-    described = state["shape"], dtype.descr, state["leading_axes"], state["stacking"], list(tables)
+    tables = state["tables"]
+    described = (
+        [state[name] for name in ("shape", "dtype", "leading_axes", "stacking")],
+        list(tables),
+    )
     checksum = zlib.crc32(repr(described).encode())
     for part in *tables.values(), state["index"], state["packets"]:
         checksum = zlib.crc32(part, checksum)
@@ -142,7 +147,10 @@ def _load_frames(version: int, state: dict[str, Any], checksum: int) -> _SharedF
     try:
         if _checksum(state) != checksum:
             raise _damaged()
-        shared = _SharedFrames(state["shape"], state["dtype"], state["leading_axes"])
+        dtype = descr_to_dtype(state["dtype"])
+        if dtype.hasobject:
+            raise _damaged()
+        shared = _SharedFrames(state["shape"], dtype, state["leading_axes"])
         stacking = Stacking(*state["stacking"])
         storage = shared.storage = shared._new_storage(stacking, state["tables"])
         for number, table in storage.tables.items():

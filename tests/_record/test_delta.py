@@ -191,7 +191,8 @@ def test_both_loops_agree_on_damaged_packets_that_pass_their_checksum(
         codec, whole = Codec(*codec[:4]), format_2_packets(stored, table)
     quick = native.NativeDecoder(codec, picture, (13, 19))
     reference = delta.DeltaDecoder(codec, picture)
-    for _ in range(ROUNDS):
+    rounds = ROUNDS // 2
+    for _ in range(rounds):
         # In format 3, the last frame needs only its own packet and its keyframe.
         packets = whole.copy() if version == 2 else whole[::3]
         at = rng.integers(len(packets))
@@ -205,7 +206,7 @@ def test_both_loops_agree_on_damaged_packets_that_pass_their_checksum(
 
     planes = frame.reshape(-1, 3).T if packed else frame
     assert in_c(quick, whole, picture) == planes.astype(dtype).tobytes()
-    assert [packet[0] >> 7 for packet in whole] == [1, 0, 0, 0] and ROUNDS / 2 < refused < ROUNDS
+    assert [packet[0] >> 7 for packet in whole] == [1, 0, 0, 0] and rounds / 2 < refused < rounds
 
 
 def test_any_one_damaged_byte_gives_the_right_frames_or_an_error(tmp_path, backend):

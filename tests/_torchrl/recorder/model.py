@@ -415,7 +415,8 @@ class World:
         segments.update(glob.glob("*/*/lazyclip-videos/*.mkv", root_dir=self.root))
         deleted, self.segments = self.segments - segments, segments
         self.done["segments deleted"] += len(deleted)
-        for other in self.buffers:
+        # Its own next call stores an edit in place, and only then can other processes see that.
+        for other in sorted(self.buffers, key=lambda one: one is not buffer):
             if deleted or (buffer and other.storage is buffer.storage):
                 self.ask(other, "compare")
                 self.look_at(other)
