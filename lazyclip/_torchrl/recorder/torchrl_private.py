@@ -31,7 +31,7 @@ def adds_plainly(method: Any, buffer: Any, row: Any) -> bool:
     """Whether `method` would only pass `row` through the transforms and then to `add_as_it_is`."""
     storage = shared.storage_of(buffer)
     return (
-        method is rl.ReplayBuffer.add.__wrapped__
+        method is getattr(rl.ReplayBuffer.add, "__wrapped__", None)
         and type(row) is TensorDict
         and not row.batch_size
         and type(storage) is rl.LazyTensorStorage
