@@ -90,6 +90,8 @@ _views = per_process(weakref.WeakKeyDictionary[Any, set[_View]])
 
 def watch(buffer: Any, frames: dict[NestedKey, torch.Tensor], store: Store) -> dict[NestedKey, Any]:
     """`frames` to hand to the caller, whose edits will go to `store`."""
+    if not frames:
+        return {}
     if torch.is_inference_mode_enabled():  # Torch counts nothing for tensors that are made in it.
         with torch.inference_mode(False):
             return watch(buffer, {key: one.clone() for key, one in frames.items()}, store)
