@@ -16,6 +16,7 @@ from torch.utils import data
 
 from lazyclip._decode.frame_cache import CacheInfo
 from lazyclip._decode.reader import Reader
+from lazyclip._io import files
 from lazyclip._io.paths import PathLike
 from lazyclip._lerobot import hub, items, layout
 from lazyclip._lerobot.dataset import Dataset, task_texts
@@ -158,7 +159,8 @@ class LeRobotDataset(data.Dataset[dict[str, Any]]):
         self._readers = items.readers_for(self._reader, cameras, sizes)
         self.features = self.meta.features
         for camera, own in sizes.items():
-            self.features[camera] = items.with_size(self.features[camera], own)
+            with files.expecting(f"{self.root}/meta/info.json ({camera})"):
+                self.features[camera] = items.with_size(self.features[camera], own)
 
         self._columns = [name for name in metadata.features if name not in cameras]
         self._steps = Dataset(

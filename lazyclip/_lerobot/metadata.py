@@ -100,6 +100,8 @@ class LeRobotMetadata:
             if not 0 < self.fps < math.inf:
                 raise ValueError(f"fps is {self.fps}")
             self.features: dict[str, dict[str, Any]] = self.info["features"]
+            if not self.features:
+                raise ValueError("it lists no features")
             self.cameras = [n for n, f in self.features.items() if f["dtype"] in ("video", "image")]
 
     def __repr__(self) -> str:

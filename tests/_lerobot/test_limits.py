@@ -49,6 +49,8 @@ HUGE = [
     ("v21", in_info('"data_path": "{episode_index.__class__}"'), "data_path"),
     ("v21", in_info(f'"fps": {"9" * 5000}'), "info.json"),
     ("v21", in_info(f'"a": {DEEP}'), "info.json"),
+    ("v21", in_info('"features": {}'), "no features"),
+    ("v21", in_info('"features": {"a": {"dtype": "video", "shape": 1.5}}'), "info.json (a)"),
     ("v30", lambda root: set_column(root / EPISODES_30, "length", [49_000_000] * 6), "49,000,000"),
     ("v30", many_rows(EPISODES_30), "MAX_EPISODES"),
     ("v30", many_rows("meta/tasks.parquet"), "MAX_EPISODES"),
