@@ -209,8 +209,9 @@ def draw(results: dict[str, Any], path: Path) -> None:
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
     panel.set_ylim(0)
+    panel.set_xlim(0.1, 300)
     figure.supxlabel("GB of memory for a million steps (less is better)", fontsize=10)
-    figure.supylabel("Thousands of steps sampled a second", fontsize=10)
+    figure.supylabel("Sampled steps a millisecond", fontsize=10)
     figure.legend(
         *panel.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )

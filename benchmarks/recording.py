@@ -8,6 +8,7 @@ Buffers take turns, and samples are compared with the frames that went in.
 
 `add` is timed beside a buffer whose transform does nothing, since TorchRL charges for any. Times
 are taken in the second lap, when a raw buffer has its memory already and the recorder prunes.
+Disk is counted in blocks, just after a pruning pass.
 `segment_frames=16` makes a small buffer's rows as scattered among files as a large one's are.
 
 With --environments, each `extend` is one step of so many environments, into a buffer of --rows
@@ -17,6 +18,7 @@ steps. They play the same recording from different places.
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import tempfile
 import time
@@ -89,6 +91,7 @@ class Contest:
         return f"{ours:,.0f} / {theirs:,.0f} = {ours / theirs:.2f}"
 
     def disk_per_step(self) -> float:
+        self.recorder.prune()
         blocks = sum(path.stat().st_blocks for path in self.folder.glob("pixels-*"))
         return 512 * blocks / len(self.buffers["recorder"])
 
@@ -116,15 +119,16 @@ def many_environments(
     contest = Contest(steps, folder, options, max_size=rows, ndim=2)
     del contest.buffers["idle"]
     places, lap = torch.arange(count) * 7, rows // count
+    gc.collect()
     descriptors = len(os.listdir("/dev/fd"))
     for step in range(lap + max(lap // 2, 32)):
         batch = steps[(places[:, None] + step) % len(steps)]
         for name in contest.buffers:
             contest.time(name, "extend" if step >= lap else "first lap", [batch], "extend")
     contest.sample()
-    files = len(list(folder.glob("pixels-*")))
+    disk, files = contest.disk_per_step(), len(list(folder.glob("pixels-*")))
     sizes = (
-        f"{contest.disk_per_step():,.0f}",
+        f"{disk:,.0f}",
         str(files),
         str(len(os.listdir("/dev/fd")) - descriptors),
     )

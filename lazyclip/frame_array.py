@@ -28,6 +28,7 @@ __all__ = ["FrameArray"]
 
 _VERSION = 1
 _CHUNK_BYTES = 16 << 20
+_ROWS_BETWEEN_LOOKS = 2048  # For stacks. Finding them late loses nothing, as rows are cut anew.
 
 # Held to change any array. Reading takes no lock: it is one atomic call on one `_Storage`.
 _writing = per_process(threading.RLock)
@@ -52,7 +53,8 @@ class _SharedFrames:
         self.row_bytes = math.prod(self.row_shape) * dtype.itemsize
         self.storage = self._new_storage(Stacking(), ())
         self.siblings: weakref.WeakValueDictionary[int, FrameArray] = weakref.WeakValueDictionary()
-        self.finder: StackFinder | None = StackFinder(self.row_shape, pictures.axes(self.row_shape))
+        picture = pictures.axes(self.row_shape)
+        self.finder: StackFinder | None = StackFinder(self.row_shape, picture, _ROWS_BETWEEN_LOOKS)
         self._first_before: list[np.ndarray] = []
 
     def _new_storage(self, stacking: Stacking, numbers: Iterable[int]) -> _Storage:

@@ -17,7 +17,7 @@
 #endif
 
 enum { MOST_TABLES = 8, LOOKUP_SLOTS = 2048, CACHED_FRAMES = 16, MOST_DEPTH = 64, MOST_ARRAYS = 4 };
-enum { LONGEST_FRAME = 1 << 30, MALLOC_OVERHEAD = 16, KEYFRAME_INTERVAL = 128, ACCELERATION = 3 };
+enum { LONGEST_FRAME = 1 << 30, MALLOC_OVERHEAD = 16, KEYFRAME_INTERVAL = 128, ACCELERATION = 4 };
 
 static struct {
     int (*compress)(const void *from, void *to, int size, int room, int acceleration);

@@ -16,8 +16,8 @@ from lazyclip._observations import pictures
 
 MOST_DEPTH = 64
 
-# A look takes this many pairs of observations that differ, and then none for so many rows.
-_PAIRS, _ROWS_BETWEEN = 8, 256
+# A look takes this many pairs of observations that differ.
+_PAIRS = 8
 _MOST_PAIRS_TRIED = 64
 _SHORT_SIDE = 16
 
@@ -83,9 +83,13 @@ class StackFinder:
 
     Args:
         picture: Its axes, if an observation could also be a single picture.
+        rows_between: How many rows pass between looks.
     """
 
-    def __init__(self, shape: tuple[int, ...], picture: pictures.Axes | None) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], picture: pictures.Axes | None, rows_between: int = 256
+    ) -> None:
+        self._rows_between = rows_between
         self.stacking = Stacking()
         self.proven = False  # The answer rests on observations that changed.
         self.overlap_lost = False  # They look like stacks, but share no frame.
@@ -139,5 +143,5 @@ class StackFinder:
             shifted, in_place = self._errors.T
             self.overlap_lost |= self.proven or bool((shifted < in_place / 4).any())
             self.stacking = self.stacking if self.proven else Stacking()
-        self._rows_to_wait, self._pairs, self._errors[:] = _ROWS_BETWEEN, 0, 0
+        self._rows_to_wait, self._pairs, self._errors[:] = self._rows_between, 0, 0
         self._votes, self._proofs, self._earlier = Counter(), set(), []
