@@ -8,8 +8,7 @@ import torch
 from lazyclip._pruning import private_folder
 from lazyclip._pruning.listing import FolderListing
 from lazyclip._record import carrying
-from lazyclip._torchrl import views
-from lazyclip._torchrl.recorder import checkpoints, rewriting
+from lazyclip._torchrl.recorder import checkpoints, editing, rewriting
 from lazyclip._torchrl.recorder.storage_recorder import StorageRecorder
 from tests._torchrl.recorder import model
 
@@ -47,11 +46,11 @@ FAULTS = {
         "add_files",
         only_the_last_ones_frames,
         "save kill",
-        3,
+        0,
     ),
-    "edits in place are dropped": (views, "store_edits", nothing, "edit", 0),
+    "edits in place are dropped": (editing.ViewStore, "__call__", nothing, "edit", 0),
     "equal frames are recorded again": (rewriting, "changed_rows", all_changed, "write_back", 0),
-    "a fork's copy holds nothing": (StorageRecorder, "_recorded", lambda _: {}, "fork", 0),
+    "a fork's copy holds nothing": (StorageRecorder, "_recorded", lambda _: {}, "fork", 3),
     "killed jobs are not cleared up": (FolderListing, "abandoned", frozenset(), "kill prune", 0),
     "temporary folders pile up": (private_folder, "_clear_abandoned", nothing, "kill", 0),
 }
