@@ -170,6 +170,9 @@ class World:
         for other in [one for one in self.buffers if one.job is parent.job]:
             old = other.storage
             storage = old if old.paths[0] else Storage(old.kind, options=old.options)
+            if storage is old and not old.prunes:  # Each process that has it will be asked to.
+                for sharer in [one for one in self.buffers if one.storage is old]:
+                    self.ask(sharer, "prune_with")
             old.lends = storage.prunes = True
             buffer = self.new(job, other.run, storage, other.name)
             self.ask(buffer, "prune_with")
