@@ -96,6 +96,7 @@ def check(own):
 
 
 @pytest.mark.skipif(not OTHERS, reason="LAZYCLIP_TEST_PYTHONS names no other environment")
+@pytest.mark.slow
 def test_each_environment_opens_what_the_others_stored(tmp_path):
     pythons = [sys.executable, *OTHERS]
     folders = [tmp_path / str(number) for number in range(len(pythons))]
@@ -103,9 +104,7 @@ def test_each_environment_opens_what_the_others_stored(tmp_path):
         folder.mkdir()
 
     for step in ("store", "check"):
-        code = (
-            f"import pathlib, sys, test_across_versions as t; t.{step}(pathlib.Path(sys.argv[1]))"
-        )
+        code = f"import sys, {__name__} as test; test.{step}(sys.argv[1])"
         with ThreadPoolExecutor(2) as pool:
             runs = [
                 pool.submit(run_python, code, folder, python=python)

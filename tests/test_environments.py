@@ -37,6 +37,7 @@ def test_specs_follow_the_options_and_feed_later_transforms(episodes):
 
 
 @pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.slow
 def test_a_multiprocess_collector_emits_references(episodes, direct):
     transform = DecodeVideoTransform(in_keys=["frame", ("next", "frame")])
     buffer = ReplayBuffer(storage=LazyTensorStorage(200), transform=transform, shared=direct)

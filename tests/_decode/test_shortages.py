@@ -42,6 +42,7 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs an enforced limit on address space")
+@pytest.mark.slow
 def test_short_of_memory_a_file_is_indexed_right_or_not_at_all(tmp_path):
     options = {"preset": "ultrafast", "g": "3", "bf": "2"}
     names = ("a.mp4", "b.avi")

@@ -59,6 +59,7 @@ def try_each(paths, rounds):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+@pytest.mark.slow
 def test_any_size_is_read_or_refused_within_5_s_and_500_mb(tmp_path):
     kinds = "mp4", "mkv", "avi", "ts", "flv"
     paths = [write_video(tmp_path / f"v.{kind}", range(14)) for kind in kinds]

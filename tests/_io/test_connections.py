@@ -153,6 +153,7 @@ ref.decode()
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_process_that_waits_on_a_stalled_server(server):
     stalled, over = threading.Event(), threading.Event()
     words = [sys.executable, "-c", STALLED, *(server.url(f"{k}.mp4") for k in range(3))]

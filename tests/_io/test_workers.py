@@ -31,6 +31,7 @@ def test_fork_while_the_parent_is_fetching(scheme, server, steps, configure, mon
     assert seen == [[1, 102, 203]] * len(seen)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_uses_its_own_configuration(server, steps, monkeypatch):
     steps["frame"] = VideoClipRef.from_files([server.url(f"{k}.mp4") for k in range(3)])
     server.before = lambda handler: None if handler.headers["X-Key"] == SECRET else (403,)

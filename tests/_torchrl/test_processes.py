@@ -59,6 +59,7 @@ def test_forked_workers_while_the_parent_is_decoding(steps, backend):
     assert set(numbers(torch.stack(results))) == {137}
 
 
+@pytest.mark.slow
 def test_spawned_workers_follow_relocated_data(steps, episodes, tmp_path):
     old = shutil.copytree(episodes[0].parent, tmp_path / "old")
     steps["frame"] = VideoClipRef.from_files([old / path.name for path in episodes])
@@ -72,6 +73,7 @@ def write_file(buffer, template, path):
 
 
 @pytest.mark.parametrize("storage", [LazyTensorStorage, LazyMemmapStorage])
+@pytest.mark.slow
 def test_a_shared_buffer_written_by_another_process(steps, episodes, tmp_path, storage):
     transform = DecodeVideoTransform(in_keys=["frame"])
     buffer = ReplayBuffer(storage=storage(80), transform=transform, shared=True)
@@ -115,6 +117,7 @@ print(len(loaded))
 """
 
 
+@pytest.mark.slow
 def test_every_way_of_saving_loads_in_a_fresh_process(steps, tmp_path):
     (tmp_path / "steps.pkl").write_bytes(pickle.dumps(steps))
     torch.save(steps, tmp_path / "steps.pt")

@@ -13,6 +13,7 @@ def example(name):
     return runpy.run_path(str(EXAMPLES / name))
 
 
+@pytest.mark.slow
 def test_offline_rl_records_trains_evaluates_and_plots(tmp_path):
     for package in ("gymnasium", "pygame", "matplotlib"):
         pytest.importorskip(package)

@@ -519,6 +519,7 @@ def test_a_buffer_that_can_not_be_taken_over_stays_raw():
     assert (rb[:] == steps).all()
 
 
+@pytest.mark.slow
 def test_a_buffer_that_only_decodes_gets_the_frames_in_a_fresh_process(tmp_path):
     rb, _ = buffer(None, 9)
     rb.extend(rollout([9]))

@@ -54,6 +54,7 @@ def start_method(request):
     ],
     indirect=["start_method"],
 )
+@pytest.mark.slow
 def test_workers_record_while_the_learner_samples_and_prunes(tmp_path, kind, storage, start_method):
     rb, recorder = buffer(tmp_path, storage=storage(40), offsets=STACK, segment_frames=16)
     recorder.prune_with(rb, grace_seconds=0)

@@ -135,6 +135,7 @@ def on_a_small_disk(disk):
     check(rb[:])
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(tmp_path):
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m x "$0" && exec "$@"']
     try:

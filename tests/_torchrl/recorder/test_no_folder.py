@@ -48,6 +48,7 @@ def test_the_folder_is_private_is_pruned_and_goes_with_the_buffer(temporary):
     assert not temporary()
 
 
+@pytest.mark.slow
 def test_it_goes_when_the_script_ends(tmp_path, temporary):
     script = """
 import torch, lazyclip, tensordict, torchrl.data as rl
@@ -112,6 +113,7 @@ def test_a_cleaner_of_old_files_finds_an_idle_buffers_folder_locked_and_new(temp
 @pytest.mark.parametrize(
     ("storage", "method"), [(LazyTensorStorage, "spawn"), (LazyMemmapStorage, "fork")]
 )
+@pytest.mark.slow
 def test_workers_that_share_the_storage_record_in_it(temporary, storage, method):
     before = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(method, force=True)
