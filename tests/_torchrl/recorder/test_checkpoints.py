@@ -25,6 +25,7 @@ from torchrl.envs import Compose, ObservationNorm
 
 import lazyclip
 from lazyclip import DecodeVideoTransform, LazyClipError, RecordVideoTransform
+from tests._torchrl.recorder.jobs import load, save
 from tests._torchrl.recorder.rollouts import (
     NEXT,
     buffer,
@@ -39,27 +40,6 @@ from tests._torchrl.recorder.training import MOST_FILES, SEGMENT, killed_after, 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:The buffer is writing over")
 
 WAYS = ["dumps", "state_dict", "pickle", "directory", "archive"]
-
-
-def save(way, rb, path):
-    if way == "dumps":
-        rb.dumps(path)
-    elif way in ("directory", "archive"):
-        Checkpoint(format=way, buffer=rb).save(path)
-    else:
-        torch.save(rb.state_dict() if way == "state_dict" else rb, path)
-
-
-def load(way, rb, path):
-    if way == "pickle":
-        return torch.load(path, weights_only=False)
-    if way == "dumps":
-        rb.loads(path)
-    elif way == "state_dict":
-        rb.load_state_dict(torch.load(path, weights_only=True))
-    else:
-        Checkpoint(buffer=rb).load(path)
-    return rb
 
 
 def remove(path):
@@ -85,14 +65,14 @@ def test_a_checkpoint_loads_elsewhere_after_its_run_is_deleted(tmp_path, way, na
     rb, _ = pruned(tmp_path / "run" / "videos" if named else None)
     train(rb, 0)
     saved = rb[:]["number"].clone()
-    save(way, rb, tmp_path / "run" / "checkpoint")
+    save(rb, way, tmp_path / "run" / "checkpoint")
     train(rb)
     (tmp_path / "run" / "checkpoint").rename(tmp_path / "kept")
     del rb, _
     gc.collect()
     remove(tmp_path / "run")
 
-    rb = load(way, pruned(tmp_path / "new" if named else None)[0], tmp_path / "kept")
+    rb = load(pruned(tmp_path / "new" if named else None)[0], way, tmp_path / "kept")
     remove(tmp_path / "kept")
     assert torch.equal(rb[:]["number"], saved)
     assert isinstance(rb.storage[0]["pixels"], lazyclip.VideoClipRef)
@@ -105,9 +85,9 @@ def test_a_checkpoint_loads_elsewhere_after_its_run_is_deleted(tmp_path, way, na
 def test_nothing_that_a_loader_does_harms_the_checkpoint_or_the_saver(tmp_path, way):
     saver, _ = pruned(tmp_path / "videos")
     train(saver, 0, 2)
-    save(way, saver, tmp_path / "checkpoint")
+    save(saver, way, tmp_path / "checkpoint")
     for _ in range(2):
-        rb = load(way, pruned(tmp_path / "videos")[0], tmp_path / "checkpoint")
+        rb = load(pruned(tmp_path / "videos")[0], way, tmp_path / "checkpoint")
         check(rb[:])
         rb.transform[0].prune_with(rb)
         train(rb)
@@ -145,7 +125,7 @@ def test_other_storages_carry_their_frames(tmp_path, way, storage):
 def test_a_storage_saved_by_itself_carries_its_frames(tmp_path, way):
     rb, _ = buffer(None, 50)
     train(rb, 0, 2)
-    save(way, rb.storage, tmp_path / "checkpoint")
+    save(rb.storage, way, tmp_path / "checkpoint")
     del rb, _
     gc.collect()
     decoder = DecodeVideoTransform(in_keys=["pixels"])
@@ -155,7 +135,7 @@ def test_a_storage_saved_by_itself_carries_its_frames(tmp_path, way):
             other.state_dict() | {"_storage": torch.load(tmp_path / "checkpoint")}
         )
     rows = (
-        other.storage if way == "state_dict" else load(way, other.storage, tmp_path / "checkpoint")
+        other.storage if way == "state_dict" else load(other.storage, way, tmp_path / "checkpoint")
     )[:]
 
     assert torch.equal(rows["pixels"].decode(), frames(rows["number"]))
@@ -170,11 +150,11 @@ def test_the_members_of_an_ensemble_carry_theirs(tmp_path, way):
     both = ensemble()
     for member in range(2):
         train(both[member], 100 * member, 1)
-    save(way, both, tmp_path / "checkpoint")
+    save(both, way, tmp_path / "checkpoint")
     del both
     gc.collect()
 
-    check(load(way, ensemble(), tmp_path / "checkpoint").sample(8))
+    check(load(ensemble(), way, tmp_path / "checkpoint").sample(8))
 
 
 def test_two_recorders_of_one_storage(tmp_path):
@@ -439,11 +419,11 @@ def test_a_checkpoint_of_raw_pixels_loads_into_a_recorded_buffer(
     tmp_path, way, storage, written_before
 ):
     raw, steps = raw_ring(LazyTensorStorage(50))
-    save(way, raw, tmp_path / "checkpoint")
+    save(raw, way, tmp_path / "checkpoint")
     rb, _ = buffer(None, storage=storage(50), offsets=[-1, 0])
     if written_before:
         train(rb, 500, 1)
-    load(way, rb, tmp_path / "checkpoint")
+    load(rb, way, tmp_path / "checkpoint")
     remove(tmp_path / "checkpoint")
 
     assert isinstance(rb.storage[0]["pixels"], lazyclip.VideoClipRef)
@@ -459,11 +439,11 @@ def test_the_other_transforms_of_a_raw_buffer_get_their_state(tmp_path, way):
         return ObservationNorm(loc, 1.0, in_keys=["number"], out_keys=["shifted"])
 
     raw, _ = raw_ring(LazyTensorStorage(50), transform=norm(7.0))
-    save(way, raw, tmp_path / "checkpoint")
+    save(raw, way, tmp_path / "checkpoint")
     transform = Compose(RecordVideoTransform(in_keys=["pixels"]), norm(0.0))
     rb = load(
-        way,
         ReplayBuffer(storage=LazyTensorStorage(50), transform=transform),
+        way,
         tmp_path / "checkpoint",
     )
 
@@ -600,10 +580,10 @@ def test_rows_that_another_process_writes_during_a_save_keep_their_frames(tmp_pa
     rb, recorder = pruned(tmp_path / "videos", storage=Slow(50), grace_seconds=0)
     train(rb, 0, 2)
     (worker := fork.Process(target=work)).start()
-    save(way, rb, tmp_path / "checkpoint")
+    save(rb, way, tmp_path / "checkpoint")
     worker.join()
     train(rb)
     recorder.prune()
 
-    check(load(way, rb, tmp_path / "checkpoint")[:])
+    check(load(rb, way, tmp_path / "checkpoint")[:])
     assert 500 < rb[:]["number"].min() < 1000
