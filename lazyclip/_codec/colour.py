@@ -19,6 +19,9 @@ from lazyclip._codec.shortage import raise_if_short
 BICUBIC = Interpolation.BICUBIC
 # Formats whose conversion does not depend on where the chroma samples sit.
 SUBSAMPLED = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+# FFmpeg converts to planes in blocks this wide, and may leave a last, partial block unwritten.
+# No trial can rule that out, as the memory may hold the right pixels from an earlier one.
+PLANAR_BLOCK = 16
 
 
 def noise_frame(width: int, height: int, name: str) -> av.VideoFrame:
@@ -58,7 +61,7 @@ def _planar_shortcut_is_exact(name: str, width: int, height: int) -> bool:
 
     That depends on which routines FFmpeg has for this processor, so try it on noise.
     """
-    if name not in SUBSAMPLED or width % 2 or height % 2:
+    if name not in SUBSAMPLED or width % PLANAR_BLOCK or height % 2:
         return False
     frame = noise_frame(width, min(height, 16), name)
     return np.array_equal(Colours()._planar(frame), Colours()._packed(frame))

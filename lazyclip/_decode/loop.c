@@ -114,7 +114,8 @@ static uint8_t *reserve(Scratch *scratch, int64_t size) {
         void *data = NULL;
         free(scratch->data);
         scratch->size = posix_memalign(&data, 64, size + PADDING) ? 0 : size + PADDING;
-        scratch->data = scratch->size ? data : NULL;
+        /* Cleared, so that what a routine fails to write can't pass for its result. */
+        scratch->data = scratch->size ? memset(data, 0, scratch->size) : NULL;
     }
     return scratch->data;
 }

@@ -23,7 +23,7 @@ import numpy as np
 
 from lazyclip._codec import delta, geometry, pyav
 from lazyclip._codec.base import Codec, CodecError, Picture, UnknownColours
-from lazyclip._codec.colour import noise_frame
+from lazyclip._codec.colour import PLANAR_BLOCK, noise_frame
 from lazyclip._decode.plan import DecodePlan, Table, table
 from lazyclip._frames import heap, packets
 from lazyclip._index.index import KEY
@@ -271,8 +271,15 @@ def _proven_route(picture: Picture, size: Size, kind: Kind) -> tuple[int, bool]:
         _, expected = _by_pyav(codec, picture, size, noise)
     except (CodecError, UnknownColours):
         return _REFUSED, False
-    routes = [_GBR] if name == "gbrp" else [_TO_GBR, _TO_RGB]
-    for route in [_FIRST_PLANE] if picture.channels == 1 else routes:
+    if picture.channels == 1:
+        routes = [_FIRST_PLANE]
+    elif name == "gbrp":
+        routes = [_GBR]
+    elif width % PLANAR_BLOCK:
+        routes = [_TO_RGB]
+    else:
+        routes = [_TO_GBR, _TO_RGB]
+    for route in routes:
         decoder = NativeDecoder(codec, picture, size)
         decoder.choose_route = lambda *_, route=route: (route, full_range)  # type: ignore[misc]
         if _agrees(decoder, noise, expected):

@@ -9,8 +9,9 @@ import torch
 
 import lazyclip
 from lazyclip import BackendError
-from lazyclip._codec import compat
-from tests.numbered import TESTS, play
+from lazyclip._codec import colour, compat
+from lazyclip._codec.colour import Colours
+from tests.numbered import TESTS, play, run_python
 from tests.references import VideoClipRef, needs_torchrl
 
 PIXELS = TESTS / "data" / "pixels"
@@ -84,3 +85,47 @@ def test_a_frame_wanted_in_two_dtypes(episodes, dtypes):
 
     for key, dtype in zip("ab", dtypes, strict=True):
         torch.testing.assert_close(batch[key], play(episodes[0]).to(dtype), rtol=0, atol=0)
+
+
+def test_right_pixels_left_in_freed_memory_do_not_vouch_for_a_route(monkeypatch):
+    # At some widths, FFmpeg's route to planes leaves the last columns as it found them.
+    convert = Colours._convert
+
+    def into_lucky_memory(self, frame, name):
+        made = convert(self, frame, name)
+        if name == "gbrp":
+            rgb = convert(Colours(), frame, "rgb24").to_ndarray()
+            for plane, channel in zip(made.planes, (1, 2, 0), strict=True):
+                colour.plane_rows(plane)[:, : frame.width] = rgb[..., channel]
+        return made
+
+    monkeypatch.setattr(Colours, "_convert", into_lucky_memory)
+    probe = colour._planar_shortcut_is_exact.__wrapped__
+
+    assert [width for width in range(2, 100, 2) if probe("yuv420p", width, 16)] == [
+        16, 32, 48, 64, 80, 96,
+    ]  # fmt: skip
+
+
+EVERY_WIDTH = """
+import hashlib, pathlib, sys
+import lazyclip
+
+for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+    for backend in ("auto", "pyav"):
+        frames, _ = lazyclip.load_video(path, backend=backend)
+        print(path.name, hashlib.sha1(frames.tobytes()).hexdigest())
+"""
+
+
+@pytest.mark.slow
+def test_no_pixel_depends_on_what_memory_held_before(tmp_path):
+    for pix_fmt in ("yuv420p", "yuv422p", "yuv444p", "yuv420p10le"):
+        for width in range(32, 66, 2):
+            write_noise(tmp_path / f"{pix_fmt}-{width}.mp4", pix_fmt, (18, width))
+
+    # With this variable, glibc fills all the memory that it hands out with one byte.
+    first, second = (run_python(EVERY_WIDTH, tmp_path, MALLOC_PERTURB_=byte) for byte in (1, 170))
+
+    assert first == second
+    assert len(set(first.splitlines())) == 4 * 17
