@@ -12,29 +12,23 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from lazyclip._index.index import Ints
 from lazyclip._io import files, paths
 from lazyclip._io.locate import exists, list_files, open_source
 from lazyclip._io.progress import for_each_file
-from lazyclip._lerobot import depth, hub, statistics
+from lazyclip._lerobot import depth, hub, stated_stats
+from lazyclip._lerobot.counts import whole, whole_numbers
+from lazyclip._lerobot.extension import HAS_FINAL, Extension
+from lazyclip._lerobot.stated_stats import Stats
 from lazyclip._runtime.settings import MAX_EPISODES, MAX_FRAMES
-from lazyclip._runtime.versions import refuse_newer
 from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError, VideoNotFoundError
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 _EPISODES_PATH = "meta/episodes/chunk-{:03d}/file-{:03d}.parquet"
 _LONGEST_TEMPLATE, _PADDING = 1024, re.compile(r"(.?[<>^=])?0?\d{0,2}[ds]?")
 _VIDEO_FIELDS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
-
-# What lazyclip's writer adds to the format. It is in docs/formats/written-datasets.md.
-# The version also covers the `lazyclip/` columns and the spare frames.
-EXTENSION_PATH, EXTENSION_VERSION = "meta/lazyclip.json", 1
-HAS_FINAL = "lazyclip/has_final"
-
-Stats = dict[str, dict[str, torch.Tensor]]
 
 
 class Files(NamedTuple):
@@ -123,19 +117,16 @@ class LeRobotMetadata:
         numbers, found = self._episodes["episode_index"], {}
         with files.expecting(f"{self._path('meta/info.json')} (splits)"):
             for name, span in (self.info.get("splits") or {}).items():
-                first, stop = map(_whole, span.split(":"))
+                first, stop = map(whole, span.split(":"))
                 found[name] = numbers[(first <= numbers) & (numbers < stop)].tolist()
-        with files.expecting(self._path(EXTENSION_PATH)):
-            for name, episodes in (self._extension.get("splits") or {}).items():
-                found[name] = [_whole(episode) for episode in episodes]
-        return found
+        return found | {name: list(held) for name, held in self._extension.splits.items()}
 
     def split_episodes(self, fraction: float, seed: int = 0) -> tuple[list[int], list[int]]:
         """Hold out `fraction` of the episodes at random: the rest, and those held out.
 
         The result depends on the episodes' numbers and `seed` alone, so all ranks agree.
         """
-        episodes = self._episodes["episode_index"][self._episodes["length"] > 0].tolist()
+        episodes = self._with_steps()
         if not 0 < fraction < 1 or len(episodes) < 2:
             raise UsageError(
                 f"A split needs a fraction between 0 and 1, and two episodes or more; got "
@@ -179,9 +170,9 @@ class LeRobotMetadata:
             path = self._path(name)
             if exists(path):
                 with files.expecting(path):
-                    whole = name.endswith(".json")
-                    found = files.read_json(path) if whole else _pooled(self._episode_stats(path))
-                    return self._in_metres(_tensors(found, path))
+                    if name.endswith(".json"):
+                        return self._in_metres(stated_stats.of_dataset(path))
+                    return self._in_metres(stated_stats.of_episodes(path, self._with_steps()))
         return {}
 
     def _in_metres(self, stats: Stats) -> Stats:
@@ -194,19 +185,8 @@ class LeRobotMetadata:
                         stats[camera][name] /= 1000
         return stats
 
-    def _episode_stats(self, path: str) -> list[dict[str, Any]]:
-        """One entry for each episode. Pooling any other set would give plausible, wrong figures."""
-        found = dict(
-            files.read_json_lines(path, lambda row: (_whole(row["episode_index"]), row["stats"]))
-        )
-        episodes = self._episodes["episode_index"][self._episodes["length"] > 0].tolist()
-        lacking = [episode for episode in episodes if episode not in found]
-        if lacking:
-            raise InvalidVideoError(
-                f"{path} has no line for episode {lacking[0]}, so the dataset's statistics are "
-                "unknown. Restore the file, or compute them from the steps."
-            )
-        return [found[episode] for episode in episodes]
+    def _with_steps(self) -> list[int]:
+        return self._episodes["episode_index"][self._episodes["length"] > 0].tolist()
 
     @property
     def _packed(self) -> bool:
@@ -225,44 +205,13 @@ class LeRobotMetadata:
         return self._path(relative)
 
     @functools.cached_property
-    def _extension(self) -> dict[str, Any]:
-        path = self._path(EXTENSION_PATH)
-        if not exists(path):
-            return {}
-        found = files.read_json(path)
-        with files.expecting(path):
-            refuse_newer(path, _whole(found["version"]), EXTENSION_VERSION)
-        return found
-
-    @property
-    def _saved_keys(self) -> dict[str, tuple[str, ...]]:
-        """The keys that columns had in the buffer that the dataset was saved from."""
-        with files.expecting(f"{self._path(EXTENSION_PATH)} (keys)"):
-            saved = (self._extension.get("keys") or {}).items()
-            if not all(key and isinstance(key, list) for _, key in saved):
-                raise ValueError("a key must be a list of names")
-            return {name: tuple(map(str, key)) for name, key in saved}
-
-    @functools.cached_property
-    def _vectors(self) -> frozenset[str]:
-        """The columns of shape [1] whose rows are vectors, not scalars."""
-        with files.expecting(f"{self._path(EXTENSION_PATH)} (vectors)"):
-            return frozenset(self._extension.get("vectors") or ())
-
-    @functools.cached_property
-    def _booleans(self) -> frozenset[str]:
-        """The columns that were bool, and are stored as uint8."""
-        with files.expecting(f"{self._path(EXTENSION_PATH)} (booleans)"):
-            return frozenset(self._extension.get("booleans") or ())
-
-    @property
-    def _is_saved_buffer(self) -> bool:
-        return bool(self._extension.get("keys"))
+    def _extension(self) -> Extension:
+        return Extension(self.root)
 
     @property
     def _has_final(self) -> NDArray[np.bool_]:
         """For each episode, whether the dataset holds the observation after its last action."""
-        if not self._extension.get("final_frames"):
+        if not self._extension.has_finals:
             return np.zeros(len(self._episodes["length"]), bool)
         with files.expecting(self._path("meta/episodes")):
             return self._episodes[HAS_FINAL].astype(bool)
@@ -271,13 +220,13 @@ class LeRobotMetadata:
         """The file that `template` gives for each episode."""
         if not self._packed:
             with files.expecting(self._path("meta/info.json")):
-                size = _whole(self.info.get("chunks_size") or 1000)
+                size = whole(self.info.get("chunks_size") or 1000)
             places = [{"episode_chunk": n // size, "episode_index": n} for n in self.episodes]
             which: Ints = np.arange(len(places))
         else:
             with files.expecting(self._path("meta/episodes")):
                 chunk, file = (
-                    _whole_numbers(self._episodes[f"{prefix}/{name}"]) for name in _VIDEO_FIELDS[:2]
+                    whole_numbers(self._episodes[f"{prefix}/{name}"]) for name in _VIDEO_FIELDS[:2]
                 )
             _, firsts, which = np.unique(chunk * (file.max() + 1) + file, True, True)
             places = [{"chunk_index": int(chunk[n]), "file_index": int(file[n])} for n in firsts]
@@ -308,7 +257,7 @@ class LeRobotMetadata:
                 raise InvalidVideoError(f"{path} lists no episodes. Restore it, or record some.")
             table = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
             for name in ("episode_index", "length"):
-                table[name] = _whole_numbers(table[name])
+                table[name] = whole_numbers(table[name])
             MAX_FRAMES.check(int(table["length"].max(initial=0)), path)
             numbers, first, counts = np.unique(
                 table["episode_index"], return_index=True, return_counts=True
@@ -396,63 +345,14 @@ def _check_template(template: str) -> None:
             raise ValueError(f"{{{name}:{spec}}} is not a name that is padded to under 100 digits")
 
 
-def _whole(value: Any) -> int:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if number < 0 or not number.is_integer():
-        raise ValueError(f"expected a whole number of 0 or more, found {value!r}")
-    return int(number)
-
-
-def _whole_numbers(values: np.ndarray) -> Ints:
-    if values.dtype.kind in "iu" and (values >= 0).all():
-        return values.astype(np.int64, copy=False)
-    return np.array([_whole(value) for value in values.tolist()], np.int64)
-
-
 def _episode(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: [_whole(row[name])] for name in ("episode_index", "length")}
+    return {name: [whole(row[name])] for name in ("episode_index", "length")}
 
 
 def _task(number: Any, text: Any) -> tuple[int, str]:
     if not isinstance(text, str):
         raise ValueError(f"expected the text of task {number}, found {text!r}")
-    return _whole(number), text
-
-
-def _tensors(stats: dict[str, Any], path: str) -> Stats:
-    tensors = {
-        column: {
-            name: torch.from_numpy(np.array(value, np.int64 if name == "count" else np.float32))
-            for name, value in entry.items()
-        }
-        for column, entry in stats.items()
-    }
-    spoilt = [c for c, e in tensors.items() if not all(v.isfinite().all() for v in e.values())]
-    if spoilt:
-        warnings.warn(
-            f"{path} has null, NaN or infinite statistics for {spoilt}. Compute those from the "
-            "steps before normalizing with them.",
-            LazyClipWarning,
-            stacklevel=4,
-        )
-    return tensors
-
-
-def _pooled(episodes: list[dict[str, Any]]) -> dict[str, Any]:
-    """The statistics of all steps, from those of each episode."""
-    parts: dict[str, list[statistics.Statistics]] = {}
-    for episode in episodes:
-        for column, entry in episode.items():
-            part = {name: np.array(entry[name], float) for name in ("min", "max", "mean", "std")}
-            part["finite"] = np.full_like(part["mean"], np.ravel(entry["count"])[0])
-            parts.setdefault(column, []).append(part)
-    pooled = {column: statistics.pooled(*own) for column, own in parts.items()}
-    for entry in pooled.values():
-        entry["count"] = entry.pop("finite").ravel()[:1]
-    return pooled
+    return whole(number), text
 
 
 LeRobotMetadata.__module__ = "lazyclip"  # So that pickles hold the public name.

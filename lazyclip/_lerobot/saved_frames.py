@@ -6,7 +6,6 @@ A stored format, which docs/formats/written-datasets.md gives.
 from __future__ import annotations
 
 import math
-import re
 import struct
 import zlib
 from typing import NamedTuple
@@ -15,7 +14,8 @@ import numpy as np
 
 from lazyclip._io import files
 from lazyclip._io.locate import open_source
-from lazyclip._lerobot.metadata import EXTENSION_PATH, LeRobotMetadata
+from lazyclip._lerobot.extension import NUMBER_DTYPES
+from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._observations.stacking import MOST_DEPTH
 from lazyclip._runtime.settings import MAX_FRAME_PIXELS
 
@@ -24,7 +24,6 @@ LEAD = "lazyclip/lead/"
 # How floats were made of 256 levels: the precision of the arithmetic, and what it did.
 FLOAT_FORMS = ("float32 / 255", "float32", "float32 * (1 / 255)", "float64 / 255")
 _SIZE = struct.Struct("<II")
-_DTYPES = re.compile(r"uint(8|16|32|64)|int(8|16|32|64)|bfloat16|float(16|32|64)")
 
 
 class SavedFrames(NamedTuple):
@@ -42,14 +41,14 @@ class SavedFrames(NamedTuple):
 
 
 def saved_frames(metadata: LeRobotMetadata) -> dict[str, SavedFrames]:
-    with files.expecting(f"{metadata.root}/{EXTENSION_PATH} (frames)"):
-        listed = metadata._extension.get("frames") or {}
+    with files.expecting(f"{metadata._extension.path} (frames)"):
+        listed = metadata._extension.frames
         found = {name: SavedFrames(**fields) for name, fields in listed.items()}
         for name, saved in found.items():
             rank = 2 + (saved.channel_axis is not None) + bool(saved.own_axis)
             checks = (
                 saved.channels in (1, 3) and saved.channel_axis in (0, 2, None),
-                _DTYPES.fullmatch(saved.dtype) and saved.floats in (None, *FLOAT_FORMS),
+                NUMBER_DTYPES.fullmatch(saved.dtype) and saved.floats in (None, *FLOAT_FORMS),
                 saved.depth in range(1, MOST_DEPTH + 1) and saved.axis in range(rank),
             )
             if not all(checks):

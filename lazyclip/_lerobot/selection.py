@@ -18,6 +18,7 @@ from lazyclip._lerobot.transitions import (
     OUTCOMES,
     REWARD,
     Key,
+    check_flags,
     check_reward,
     drops_last,
     observed,
@@ -67,7 +68,7 @@ class Selection:
         selected = layout.select(metadata, episodes, split)
         unwanted = whole_number("drop_n_last_frames", drop_n_last_frames, lowest=0)
         # From all the names, so that a column's key does not depend on which others are chosen.
-        keys = keys_for(everything, {**metadata._saved_keys, **(key_map or {})})
+        keys = keys_for(everything, {**metadata._extension.keys, **(key_map or {})})
         self.stored = list(dict.fromkeys([*cameras, *names, "episode_index", "frame_index"]))
         # By LeRobot's name. It has "task" even where that is not stored.
         self.keys = {name: keys[name] for name in (*self.stored, "task")}
@@ -99,6 +100,7 @@ class Selection:
                 steps.load_finals([self.names[key] for key in self.following])
             stated = [key for key in OUTCOMES if key in self.names]
             flags = self.read(stated, np.arange(len(steps.lengths)), steps.lengths - 1)
+            check_flags(flags, steps.metadata.root)
             self._dropped = drops_last(flags, steps.has_final, self.last_step)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,12 +132,12 @@ class Selection:
     def read(self, keys: Sequence[Key], episode: Ints, row: Ints) -> dict[Key, Any]:
         """What the dataset has under these keys."""
         found, entries = self.steps.read([self.names[key] for key in keys], episode, row), {}
+        extension = self.steps.metadata._extension
         for key, (name, entry) in zip(keys, found.items(), strict=True):
             # TorchRL gives rewards and flags a last dimension of 1.
-            metadata = self.steps.metadata
-            is_outcome = key in (*OUTCOMES, ("next", "reward")) or not metadata._is_saved_buffer
-            is_vector = (key[0] == "next" and is_outcome) or name in metadata._vectors
-            if name in metadata._booleans:
+            is_outcome = key in (*OUTCOMES, REWARD) or not extension.is_saved_buffer
+            is_vector = (key[0] == "next" and is_outcome) or name in extension.vectors
+            if name in extension.booleans:
                 entry = entry.astype(bool)
             if is_vector and name not in self.steps.cameras:
                 is_scalar = entry.ndim == row.ndim and entry.dtype != object
@@ -152,7 +154,7 @@ class Selection:
             entries |= outcomes(entries, left == 0, left == self._dropped[episode], self.last_step)
             if self._zero_rewards:
                 entries.setdefault(REWARD, np.zeros((len(row), 1), np.float32))
-            if reward is not None and self.steps.metadata._is_saved_buffer:
+            if reward is not None and self.steps.metadata._extension.is_saved_buffer:
                 entries["next", "reward"] = reward  # In its own dtype.
         return entries
 

@@ -48,6 +48,15 @@ def check_reward(keys: Mapping[str, Key], root: str) -> None:
         )
 
 
+def check_flags(flags: Mapping[Key, np.ndarray], root: str) -> None:
+    shapes = {key[-1]: list(values.shape[1:]) for key, values in flags.items()}
+    if len(set(map(tuple, shapes.values()))) > 1:
+        raise UsageError(
+            f"The flags of {root} differ in shape, {shapes}, so one can't be derived from another. "
+            "Move some with key_map=, or leave them out with columns=."
+        )
+
+
 def observed(keys: Mapping[str, Key], cameras: Sequence[str]) -> list[Key]:
     """The keys that need a value under "next", and have none in the dataset."""
     taken = set(keys.values())
@@ -60,7 +69,9 @@ def observed(keys: Mapping[str, Key], cameras: Sequence[str]) -> list[Key]:
 
 
 def _flags(steps: Mapping[Key, Any], count: int) -> tuple[Flags, Flags, Flags]:
-    nowhere = np.zeros((count, 1), bool)
+    """They may have a value for each agent."""
+    shape = next((steps[key].shape for key in OUTCOMES if key in steps), (count, 1))
+    nowhere = np.zeros(shape, bool)
     done, truncated = (steps.get(key, nowhere).astype(bool) for key in (_DONE, _TRUNCATED))
     return done, steps.get(_TERMINATED, done & ~truncated).astype(bool), truncated
 
@@ -69,7 +80,8 @@ def drops_last(last_steps: Mapping[Key, Any], has_final: Flags, last_step: str) 
     """For each episode, whether its last step is no transition."""
     if last_step != "auto":
         return np.full(len(has_final), last_step == "drop")
-    return ~(_flags(last_steps, len(has_final))[1][:, 0] | has_final)
+    _, terminated, _ = _flags(last_steps, len(has_final))
+    return ~(terminated.reshape(len(has_final), -1).all(1) | has_final)
 
 
 def outcomes(
@@ -77,9 +89,11 @@ def outcomes(
 ) -> dict[Key, np.ndarray]:
     """The reward and the flags of `steps`, given which are their episodes' last steps."""
     done, terminated, truncated = _flags(steps, len(last))
+    others = tuple(range(1, done.ndim))
+    last, last_kept = np.expand_dims(last, others), np.expand_dims(last_kept, others)
     if last_step == "terminal":
-        terminated, truncated = terminated | last[:, None], truncated & ~last[:, None]
-    done = done | terminated | truncated | last_kept[:, None]
+        terminated, truncated = terminated | last, truncated & ~last
+    done = done | terminated | truncated | last_kept
     found = {_DONE: done, _TERMINATED: terminated, _TRUNCATED: truncated | (done & ~terminated)}
     reward = steps.get(REWARD, steps.get(_SUCCESS))
     return found if reward is None else {REWARD: reward.astype(np.float32)} | found

@@ -11,7 +11,7 @@ import numpy as np
 
 from lazyclip._io import files
 from lazyclip._lerobot import statistics
-from lazyclip._lerobot.metadata import EXTENSION_PATH, EXTENSION_VERSION
+from lazyclip._lerobot.extension import EXTENSION_PATH, EXTENSION_VERSION
 from lazyclip._runtime.files import drafting
 from lazyclip._writing.coding import KIND, EncodingOptions, h264_info
 from lazyclip._writing.columns import BOOLEAN, DEPTH, NUMBERS, VIDEO, Feature
@@ -33,6 +33,7 @@ def write_meta(
     }
     optional = {
         "booleans": [name for name, f in plan.features.items() if f.detail == BOOLEAN],
+        "columns": {name: column._asdict() for name, column in plan.saved.columns.items()},
         "frames": {name: frames._asdict() for name, frames in plan.saved.frames.items()},
     }
     extension |= {name: value for name, value in optional.items() if value}

@@ -15,7 +15,7 @@ import numpy as np
 
 from lazyclip._io import files
 from lazyclip._lerobot import statistics
-from lazyclip._lerobot.metadata import HAS_FINAL
+from lazyclip._lerobot.extension import HAS_FINAL
 from lazyclip._lerobot.saved_frames import LEAD
 from lazyclip._runtime.files import drafting
 from lazyclip._runtime.threads import run_all

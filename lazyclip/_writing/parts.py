@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lazyclip._index import arrays
 from lazyclip._lerobot.saved_frames import pack_lead
 from lazyclip._runtime.files import drafting
 from lazyclip._writing import columns, kinds, pixels, video
@@ -21,7 +22,7 @@ from lazyclip._writing.columns import DEPTH, TEXT, VIDEO, Feature, Schema
 from lazyclip._writing.episode import Episode
 from lazyclip.errors import InvalidVideoError, printable
 
-VERSION = 3
+VERSION = 4
 
 
 class Summary(NamedTuple):
@@ -93,8 +94,8 @@ def write_part(
     with drafting(path) as draft, zipfile.ZipFile(draft, "w") as archive:
 
         def put(member: str, values: np.ndarray) -> None:
-            with archive.open(member, "w", force_zip64=True) as file:
-                np.save(file, values)
+            # Not as .npy: NumPy reads that with `ast`, which fails in threads on some Pythons.
+            archive.writestr(member, arrays.to_bytes({}, {"values": values}))
 
         for number, start in enumerate(range(0, rows, step)):
             stop = min(rows, start + step)
@@ -157,10 +158,11 @@ class EncodedEpisode:
     def values(self, name: str) -> Any:
         """A column's numbers, or a camera's probes. None if the episode has no such column."""
         try:
-            with self._archive.open(f"values/{name}") as file:
-                return np.lib.format.read_array(file)
+            data = self._archive.read(f"values/{name}")
         except KeyError:
             return None
+        _, found = arrays.from_bytes(data, checked=True)
+        return found["values"]
 
     def lead(self, camera: str) -> bytes | None:
         try:

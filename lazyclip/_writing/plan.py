@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lazyclip._lerobot.extension import SavedColumn
 from lazyclip._lerobot.saved_frames import SavedFrames
 from lazyclip._writing import columns
 from lazyclip._writing.columns import DEPTH, VIDEO, Feature
@@ -36,12 +37,13 @@ class SavedBuffer(NamedTuple):
 
     keys: Keys
     frames: dict[str, SavedFrames]
+    columns: dict[str, SavedColumn]
     robot_type: str | None = None
 
 
 class FilePlan:
     def __init__(self, members: Sequence[Member], saved: SavedBuffer | None) -> None:
-        self.members, self.saved = members, saved or SavedBuffer({}, {})
+        self.members, self.saved = members, saved or SavedBuffer({}, {}, {})
         self.stacks = [name for name, frames in self.saved.frames.items() if frames.depth > 1]
         summaries = [member.summary for member in members]
         self.features, self.padded = columns.merged([*dict.fromkeys(s.schema for s in summaries)])

@@ -21,7 +21,8 @@ from lazyclip._decode.reader import Reader
 from lazyclip._importers.convert import Converted, convert
 from lazyclip._importers.rlds import LAST_STEPS
 from lazyclip._lerobot.dataset import Dataset
-from lazyclip._lerobot.metadata import EXTENSION_PATH, LeRobotMetadata
+from lazyclip._lerobot.extension import EXTENSION_PATH
+from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._runtime.threads import run_all
 from lazyclip._writing import kinds, sheet
 from lazyclip._writing.episode import CAMERAS

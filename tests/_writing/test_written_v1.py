@@ -60,6 +60,17 @@ def test_a_saved_buffers_stacks_floats_and_flags():
     assert_same(loaded, stacks_and_flags())
 
 
+def other_numbers():
+    """What written-v1/columns was saved from."""
+    steps = episode(0, 3).exclude("pixels", ("next", "pixels"))
+    steps["action"], steps["next", "reward"] = steps["action"].bfloat16(), torch.arange(3.0)
+    return steps.set(("next", "done"), steps["next", "done"].float())
+
+
+def test_a_saved_buffers_dtypes_and_scalars():
+    assert_same(load_lerobot(V1 / "columns", transitions=True), other_numbers())
+
+
 def test_the_writer_still_writes_version_1(tmp_path):
     source = recorded.robomimic(tmp_path / "lift.hdf5", depth=True)
     new = recorded.converted(source, fps=None, state=["robot0_eef_pos"])

@@ -15,6 +15,7 @@ from torchrl.envs.transforms import Compose
 from lazyclip._decode.frame_cache import CacheInfo, FrameCache
 from lazyclip._decode.reader import Reader
 from lazyclip._io.paths import PathLike, absolute
+from lazyclip._lerobot import loaded
 from lazyclip._lerobot.metadata import LeRobotMetadata
 from lazyclip._lerobot.mixture import Mixture
 from lazyclip._lerobot.selection import Selection
@@ -24,6 +25,7 @@ from lazyclip._runtime.arguments import whole_number
 from lazyclip._runtime.sharing import WorkerSeeds
 from lazyclip._runtime.versions import refuse_newer
 from lazyclip._torchrl.lerobot import options, pickling, restore, torchrl_private
+from lazyclip._torchrl.lerobot.columns import RestoreColumns, column_forms, restore_columns
 from lazyclip._torchrl.lerobot.samples import AddNeighbours, Deliver, as_tensordict
 from lazyclip._torchrl.torchrl_private import transforms_of
 from lazyclip.errors import UsageError
@@ -71,7 +73,10 @@ def load_lerobot(
     selection = Selection(LeRobotMetadata(root), ending, shared=False, **choices)
     episode, row = selection.runs.locate(np.arange(selection.runs.total))
     entries = selection.rows(episode, row) | selection.neighbours(episode, row, windows={})
-    return as_tensordict(entries, row.shape)
+    loaded.remember(selection)
+    steps = as_tensordict(entries, row.shape)
+    restore_columns(steps, column_forms([selection]))
+    return steps
 
 
 class LeRobotReplayBuffer(TensorDictReplayBuffer):
@@ -180,6 +185,9 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
             decoding |= dict(cache_bytes=cache_bytes, cache_dir=cache_dir and absolute(cache_dir))
             chain += options.decoders(mixture, size, keep_aspect, decoding)
         chain += restoring
+        forms = column_forms(selections)
+        if forms:
+            chain.append(RestoreColumns(forms))
         if slice_len is not None or weights is not None:
             kwargs["sampler"] = options.sampler_of(mixture, slice_len, weights, windows)
         kwargs["collate_fn"] = kwargs.get("collate_fn") or torchrl_private.as_it_is
@@ -200,6 +208,8 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
     def _attach(self) -> None:
         each = [selection.steps.metadata for selection in self._mixture.selections]
         self.metadata: Any = each if self._mixture.several else each[0]
+        for selection in self._mixture.selections:
+            loaded.remember(selection)
         if self._seeded:
             torchrl_private.prefetch_in_order(self)
         # Each size of frame has a transform of its own, but all of them have one cache.

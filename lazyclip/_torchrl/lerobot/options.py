@@ -173,9 +173,22 @@ def sampler_of(mixture: Mixture, slice_len: int | None, weights: Any, windows: W
         )
     # The sampler marks the end of each slice in these flags, which would replace a window of one.
     marks = all(set(OUTCOMES).isdisjoint(own) for own in windows)
+    if marks:
+        _refuse_flags_of_agents(mixture)
     return RunSampler(
         weights,
         slice_len=slice_len,
         traj_key=unravel_key(mixture.place_keys[0]),
         truncated_key=("next", "truncated") if marks else None,
     )
+
+
+def _refuse_flags_of_agents(mixture: Mixture) -> None:
+    row = mixture.rows(np.zeros(1, np.int64))
+    for key in OUTCOMES:
+        shape = getattr(row.get(key), "shape", ())[1:]
+        if len(shape) > 1:
+            raise UsageError(
+                f"TorchRL can't mark the ends of slices in {key}, whose rows are {list(shape)}. "
+                "Give such flags other keys with key_map=."
+            )

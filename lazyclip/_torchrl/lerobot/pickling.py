@@ -12,6 +12,7 @@ from torchrl.envs.transforms import Compose
 
 from lazyclip._lerobot.mixture import Mixture
 from lazyclip._lerobot.selection import Selection
+from lazyclip._torchrl.lerobot.columns import RestoreColumns
 from lazyclip._torchrl.lerobot.restore import RestoreFrames
 from lazyclip._torchrl.lerobot.samples import AddNeighbours, DecodeOntoZeros, Deliver
 from lazyclip._torchrl.lerobot.torchrl_private import (
@@ -26,6 +27,7 @@ _CLASSES: dict[str, Any] = {
     "neighbours": AddNeighbours,
     "padded decoder": DecodeOntoZeros,
     "restorer": RestoreFrames,
+    "column restorer": RestoreColumns,
     "delivery": Deliver,
     "weighted sampler": WeightedSampler,
     "slice sampler": RunSampler,

@@ -10,7 +10,9 @@ from tensordict import NestedKey
 
 from lazyclip._index.index import Ints
 from lazyclip._lerobot.dataset import task_texts
+from lazyclip._lerobot.extension import SavedColumn
 from lazyclip._lerobot.mixture import ABSOLUTE_INDEX, DATASET
+from lazyclip._lerobot.transitions import OUTCOMES, REWARD
 from lazyclip._torchrl.saving import naming
 from lazyclip._torchrl.saving.cameras import SavedCamera
 from lazyclip._torchrl.saving.origins import (
@@ -53,7 +55,7 @@ class EpisodeMaker:
         }
         self.notes += [note for camera in self._cameras.values() for note in camera.notes]
         observed = survey.observed or [k for k in self._columns if k[0] in ("observation", "state")]
-        known = naming.shared_names([each.metadata._saved_keys for each in datasets])
+        known = naming.shared_names([each.metadata._extension.keys for each in datasets])
         self._names = naming.names_for(survey.cameras, self._columns, observed, known)
         self._observed = [key for key, name in self._names.items() if name.startswith(OBSERVATION)]
         lacking = [key for key in self._observed if key not in survey.observed]
@@ -72,9 +74,18 @@ class EpisodeMaker:
         self.mapping |= {shown(key): name for key, name in names.items()}
         forms = {names[key]: one.form for key, one in self._cameras.items() if one.form}
         robots = {each.metadata.info.get("robot_type") for each in datasets}
-        self.saved = SavedBuffer(
-            naming.keys_of(names), forms, robots.pop() if len(robots) == 1 else None
-        )
+        robot = robots.pop() if len(robots) == 1 else None
+        self.saved = SavedBuffer(naming.keys_of(names), forms, self._column_forms(names), robot)
+
+    def _column_forms(self, names: dict[Key, str]) -> dict[str, SavedColumn]:
+        """LeRobot has no bfloat16, and rewards and flags would load as TorchRL has them."""
+        forms = {}
+        for key, values in self._columns.items():
+            dtype = self._survey.dtypes[key]
+            scalar = key in (*OUTCOMES, REWARD) and values.ndim == 1
+            if dtype and (scalar or dtype == "bfloat16" or (key in OUTCOMES and dtype != "bool")):
+                forms[names[key]] = SavedColumn(dtype, scalar)
+        return forms
 
     def _worth_saving(self) -> dict[Key, np.ndarray]:
         """Without what the dataset has of its own, or holds in the following row."""
@@ -93,8 +104,6 @@ class EpisodeMaker:
                 self.mapping[shown(key)] = "left out, as it is neither numbers nor text"
                 self.notes.append(f"{shown(key)} is {self.mapping[shown(key)]}.")
                 dropped.add(key)
-            elif self._survey.dtypes[key] == "bfloat16" and key not in dropped:
-                self.notes.append(f"{shown(key)} is saved as float32, as LeRobot has no bfloat16.")
         return {key: values for key, values in found.items() if key not in dropped}
 
     def _choose_state_and_action(self, state: Sequence[NestedKey] | None) -> None:

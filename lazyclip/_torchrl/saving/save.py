@@ -16,9 +16,10 @@ from lazyclip._io import paths
 from lazyclip._torchrl.saving import naming
 from lazyclip._torchrl.saving.boundaries import find_episodes
 from lazyclip._torchrl.saving.maker import EpisodeMaker
-from lazyclip._torchrl.saving.origins import Origin, find_origins, refuse_gaps_in_mixture
+from lazyclip._torchrl.saving.origins import Origin, refuse_gaps_in_mixture
 from lazyclip._torchrl.saving.stored import StoredSteps
 from lazyclip._torchrl.saving.survey import BufferContents, as_key, shown
+from lazyclip._torchrl.saving.tracing import find_origins
 from lazyclip._writing import destination, rates, writer
 from lazyclip._writing.coding import KEYFRAME_INTERVAL, EncodingOptions
 from lazyclip._writing.episode import Entry
@@ -27,11 +28,6 @@ from lazyclip._writing.writer import DatasetReport
 from lazyclip.errors import LazyClipWarning, UsageError
 
 _PARTIAL = ("keep", "drop")
-_UNKNOWN_ORIGIN = (
-    "These steps seem to be a dataset's, but hold no reference that leads to it, so its tasks, "
-    "names and final observations are saved only if the steps have them. To keep all, save a "
-    "LeRobotReplayBuffer of the datasets."
-)
 
 
 def save_lerobot(
@@ -97,7 +93,7 @@ def save_lerobot(
         listed = ", ".join(map(shown, windows))
         notes.append(f"Of each window at {listed}, only the step's own entry is saved.")
     if naming.own_keys(survey.columns) and not all(origins):
-        notes.append(_UNKNOWN_ORIGIN)
+        notes.append(_of_unknown_origin(episodes[origins.index(None)], task))
     own = _own_rate(survey, episodes, origins)
     options = EncodingOptions.checked(own if fps is None else fps, *coding)
     maker = EpisodeMaker(steps, survey, datasets, state, task, lossless)
@@ -115,6 +111,18 @@ def save_lerobot(
     for note in report.notes:
         warnings.warn(note, LazyClipWarning, stacklevel=2)
     return report
+
+
+def _of_unknown_origin(rows: Ints, task: str | None) -> str:
+    """With `task`, the user has said what the steps are, and gets a note in place of an error."""
+    cause = f"The episode at step {rows[0]:,} is a dataset's, but nothing shows which one's"
+    if task is None:
+        raise UsageError(
+            f"{cause}, so its tasks, names and final observations would be lost. Call load_lerobot "
+            "on that dataset in this process, and leave the steps' indices and observations "
+            'alone. To save only what the steps hold, pass task=, or remove "task_index".'
+        )
+    return f"{cause}, so only the names and final observations that its steps hold are saved."
 
 
 def _own_rate(

@@ -17,6 +17,7 @@ from lazyclip import (
     load_lerobot,
     save_lerobot,
 )
+from lazyclip._lerobot import loaded
 from tests._importers import recorded
 from tests._importers.recorded import LENGTHS, all_numbers, depths, episode
 from tests._torchrl.saving.test_save import IDS, assert_same, stacked, with_pixels
@@ -141,6 +142,55 @@ def test_columns_keep_their_shape_and_dtype(save):
     assert "img_embedding" in LeRobotMetadata(root).features
 
 
+def without_cameras(steps):
+    return steps.exclude("pixels", ("next", "pixels"))
+
+
+FLAGS = [("next", name) for name in ("done", "terminated", "truncated")]
+COLUMNS = {
+    "bfloat16": (["action", "observation", ("next", "observation")], lambda v: v.bfloat16()),
+    "scalar outcomes": ([("next", "reward"), *FLAGS], lambda v: v[:, 0]),
+    "bfloat16 scalars": ([("next", "reward"), *FLAGS], lambda v: v[:, 0].bfloat16()),
+    "flags as numbers": (FLAGS, lambda v: v.to(torch.uint8)),
+    "for each agent": ([("next", "reward"), *FLAGS], lambda v: v[:, None].repeat(1, 2, 1)),
+}
+
+
+@pytest.mark.parametrize("form", COLUMNS)
+def test_columns_that_lerobot_or_torchrl_would_have_otherwise_come_back(save, form):
+    steps, (keys, change) = played(), COLUMNS[form]
+    for key in keys:
+        steps[key] = change(steps[key])
+    root = save(steps)
+
+    assert_same(load_lerobot(root, transitions=True), without_cameras(steps))
+    assert_same(pickle.loads(pickle.dumps(buffer(root)))[:], steps)
+    assert_same(buffer(save(buffer([root, root])))[:], torch.cat([steps, steps]))
+    assert_same(buffer(save(load_lerobot(root)))[:], steps)
+    batches = [next(iter(PooledLoader(buffer(root))))]
+    if form == "for each agent":
+        with pytest.raises(UsageError, match="can't mark the ends of slices"):
+            buffer(root, slice_len=2)
+    else:
+        batches.append(buffer(root, slice_len=2).sample())
+    for batch in batches:
+        assert batch["next", "reward"].shape[1:] == steps["next", "reward"].shape[1:]
+        assert batch["action"].dtype == steps["action"].dtype
+
+
+def test_datasets_that_differ_in_a_columns_form_mix_in_torchrls(save):
+    scalar = played()
+    scalar["next", "reward"] = scalar["next", "reward"][:, 0]
+    assert_same(buffer([save(scalar), save(played())])[:], torch.cat([played(), played()]))
+
+
+def test_flags_of_different_shapes_make_no_transitions(save):
+    steps = played()
+    steps["next", "done"] = steps["next", "done"].repeat(1, 2)
+    with pytest.raises(UsageError, match="differ in shape"):
+        buffer(save(steps))
+
+
 @pytest.mark.parametrize("prefix", ["collector", None])
 def test_padding_rows_are_not_saved(save, prefix):
     steps = played()
@@ -191,6 +241,60 @@ def test_loading_joining_and_saving_loses_nothing(save, route):
     assert list(merged[:]["language_instruction"]) == ["task 0"] * 12 + ["task 3"] * 12
     assert merged.metadata.fps == 25
     assert merged.metadata.features == LeRobotMetadata(roots[0]).features
+
+
+@pytest.fixture
+def nothing_loaded():
+    """As in a new process. Other tests load datasets that have the same numbers."""
+    loaded._loads().clear()
+    return loaded._loads().clear
+
+
+@pytest.mark.parametrize("transitions", [False, True])
+def test_a_merge_without_cameras_loses_nothing(save, nothing_loaded, transitions):
+    parts = [without_cameras(played(first)) for first in (0, 2)]
+    roots = [save(part, task=f"task {n}", fps=25) for n, part in enumerate(parts)]
+    steps = torch.cat([load_lerobot(root, transitions=transitions) for root in roots])
+    steps["action"] *= 2
+    merged = buffer(save(steps, fps=None))
+
+    expected = torch.cat(parts)
+    assert_same(merged[:], expected.set("action", 2 * expected["action"]))
+    assert list(merged[:]["language_instruction"]) == ["task 0"] * 12 + ["task 1"] * 12
+    assert merged.metadata.fps == 25
+
+
+def test_steps_that_were_decoded_keep_their_datasets_tasks_and_names(save, nothing_loaded):
+    steps, key = load_lerobot(V30, cameras=[TOP]), ("observation", "image", "top")
+    steps[key] = steps[key].decode()
+    ours, theirs = LeRobotMetadata(save(steps, fps=None)), LeRobotMetadata(V30)
+    assert sorted(ours.tasks) == sorted(theirs.tasks)
+    assert ours.features["action"]["names"] == theirs.features["action"]["names"]
+
+
+def test_steps_whose_dataset_is_unknown_are_not_given_anothers(save, nothing_loaded):
+    root, other = (save(without_cameras(played(first)), task=str(first)) for first in (0, 2))
+    steps = load_lerobot(root)
+    nothing_loaded()
+    load_lerobot(other)  # It has the same indices and flags.
+    with pytest.raises(UsageError, match=r"nothing shows which one's.*Call load_lerobot"):
+        save(steps)
+
+    assert LeRobotMetadata(save(steps, task="given")).tasks == ["given"]
+    assert LeRobotMetadata(save(steps.exclude("task_index"))).episode_lengths == list(LENGTHS)
+    load_lerobot(root, episodes=[0])
+    assert LeRobotMetadata(save(steps)).tasks == ["0"]
+
+
+def test_steps_in_two_datasets_are_refused_only_if_those_disagree(save, nothing_loaded):
+    steps = load_lerobot(save(without_cameras(played()), task="one"))
+    load_lerobot(save(steps))
+    assert LeRobotMetadata(save(steps)).tasks == ["one"]
+    load_lerobot(renamed := save(steps, task="another"))
+    with pytest.raises(UsageError, match="is in both"):
+        save(steps)
+    shutil.rmtree(renamed)
+    assert LeRobotMetadata(save(steps)).tasks == ["one"]
 
 
 def test_a_merge_keeps_final_observations_only_where_there_are_some(save, tmp_path):
