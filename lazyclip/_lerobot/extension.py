@@ -57,10 +57,6 @@ class Extension:
             self.columns = {name: _column(fields) for name, fields in columns.items()}
         self.frames: dict[str, Any] = found.get("frames") or {}
 
-    @property
-    def is_saved_buffer(self) -> bool:
-        return bool(self.keys)
-
 
 def _key(names: Any) -> tuple[str, ...]:
     if not (names and isinstance(names, list)):

@@ -11,6 +11,7 @@ from lazyclip.errors import UsageError
 
 _RENAMED = {"episode_index": "episode", "frame_index": "frame", "task": "language_instruction"}
 _CAMERAS = "observation.images."
+ASIDE = "lerobot"  # A dataset's own columns go under this where a saved buffer had their key.
 
 
 def all_names(metadata: LeRobotMetadata) -> list[str]:
@@ -47,6 +48,17 @@ def keys_for(names: Sequence[str], key_map: Mapping[str, Any]) -> dict[str, Key]
         if depth is not None and name not in key_map:
             keys[name] = (*key[: depth - 1], ".".join(key[depth - 1 :]))
     return keys
+
+
+def usual_keys(metadata: LeRobotMetadata, key_map: Mapping[str, Any]) -> dict[str, Key]:
+    """From all the names, so that a column's key does not depend on which others are chosen."""
+    saved = dict(metadata._extension.keys)
+    # The writer may have joined these from the buffer's own, such as ("action", "arm").
+    for name in {"observation.state", "action"} - saved.keys():
+        usual = _default(name)
+        if any(key[: len(usual)] == usual for key in saved.values()):
+            saved[name] = (ASIDE, name)
+    return keys_for(all_names(metadata), {**saved, **key_map})
 
 
 def refuse_clashes(keys: Mapping[str, Key]) -> None:

@@ -11,7 +11,7 @@ from lazyclip._index.index import Ints
 from lazyclip._lerobot import layout
 from lazyclip._lerobot.dataset import Dataset, Entry
 from lazyclip._lerobot.filters import StepRanges, runs_of
-from lazyclip._lerobot.keys import all_names, beside, keys_for, refuse_clashes
+from lazyclip._lerobot.keys import all_names, beside, refuse_clashes, usual_keys
 from lazyclip._lerobot.metadata import LeRobotMetadata, chosen
 from lazyclip._lerobot.table import is_numeric
 from lazyclip._lerobot.transitions import (
@@ -67,8 +67,7 @@ class Selection:
         cameras = layout.choose_cameras(metadata, cameras)
         selected = layout.select(metadata, episodes, split)
         unwanted = whole_number("drop_n_last_frames", drop_n_last_frames, lowest=0)
-        # From all the names, so that a column's key does not depend on which others are chosen.
-        keys = keys_for(everything, {**metadata._extension.keys, **(key_map or {})})
+        keys = usual_keys(metadata, key_map or {})
         self.stored = list(dict.fromkeys([*cameras, *names, "episode_index", "frame_index"]))
         # By LeRobot's name. It has "task" even where that is not stored.
         self.keys = {name: keys[name] for name in (*self.stored, "task")}
@@ -135,7 +134,7 @@ class Selection:
         extension = self.steps.metadata._extension
         for key, (name, entry) in zip(keys, found.items(), strict=True):
             # TorchRL gives rewards and flags a last dimension of 1.
-            is_outcome = key in (*OUTCOMES, REWARD) or not extension.is_saved_buffer
+            is_outcome = key in (*OUTCOMES, REWARD) or name not in extension.keys
             is_vector = (key[0] == "next" and is_outcome) or name in extension.vectors
             if name in extension.booleans:
                 entry = entry.astype(bool)
@@ -150,12 +149,13 @@ class Selection:
         entries = self.read([self.keys[name] for name in self.stored], episode, row)
         if self.last_step:
             left = self.steps.lengths[episode] - 1 - row
-            reward = entries.get(("next", "reward"))
+            reward = entries.get(REWARD)
+            check_flags(entries, self.steps.metadata.root)
             entries |= outcomes(entries, left == 0, left == self._dropped[episode], self.last_step)
             if self._zero_rewards:
                 entries.setdefault(REWARD, np.zeros((len(row), 1), np.float32))
-            if reward is not None and self.steps.metadata._extension.is_saved_buffer:
-                entries["next", "reward"] = reward  # In its own dtype.
+            if reward is not None and self.names[REWARD] in self.steps.metadata._extension.keys:
+                entries[REWARD] = reward  # In its own dtype.
         return entries
 
     def labels(self, episode: Ints, row: Ints) -> Entries:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazyclip.errors import LazyClipWarning, UsageError
+from lazyclip.errors import InvalidVideoError, LazyClipWarning, UsageError
 
 Key = tuple[str, ...]
 Flags = NDArray[np.bool_]
@@ -48,7 +48,14 @@ def check_reward(keys: Mapping[str, Key], root: str) -> None:
         )
 
 
-def check_flags(flags: Mapping[Key, np.ndarray], root: str) -> None:
+def check_flags(steps: Mapping[Key, Any], root: str) -> None:
+    flags = {key: steps[key] for key in OUTCOMES if key in steps}
+    for key, values in flags.items():
+        if values.dtype.kind == "f" and np.isnan(values).any():
+            raise InvalidVideoError(
+                f"{root} has NaN in {key}, which is neither true nor false. `lazyclip verify` "
+                "names the episodes. Correct them, or leave them out with episodes=."
+            )
     shapes = {key[-1]: list(values.shape[1:]) for key, values in flags.items()}
     if len(set(map(tuple, shapes.values()))) > 1:
         raise UsageError(

@@ -79,6 +79,10 @@ class Episode:
             due = self.length + (self.has_final and name.startswith(OBSERVATION))
             if count != due:
                 raise InvalidVideoError(f"{name} has {count} rows in place of {due}")
+        for name in self.columns.keys() & OUTCOMES[1:]:
+            flags = self.columns[name]
+            if flags.dtype.kind == "f" and np.isnan(flags).any():
+                raise InvalidVideoError(f"{name} is NaN, which is neither true nor false")
 
 
 class Entry(NamedTuple):

@@ -20,13 +20,14 @@ from lazyclip._lerobot.parts import PART_STEPS, PartReader
 from lazyclip._lerobot.selection import Selection
 from lazyclip._lerobot.transitions import observed
 from lazyclip._reference.rows import group_rows
+from lazyclip._writing.episode import OUTCOMES
 from lazyclip.errors import LazyClipError, LazyClipWarning
 
 _CHUNK_IMAGES = 64
 # Finding each takes time in proportion to the whole dataset.
 _MOST_BAD_EPISODES = 20
-# Every policy learns from these, so one NaN in them makes its weights NaN.
-_TRAINED_ON = ("observation.state", "action", "next.reward")
+# Every policy learns from these, so one NaN in them spoils its weights.
+_TRAINED_ON = ("observation.state", "action", *OUTCOMES)
 
 
 class _TableCheck:

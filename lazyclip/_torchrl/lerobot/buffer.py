@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict
-from torchrl.data import ImmutableDatasetWriter, TensorDictReplayBuffer
+from torchrl.data import ImmutableDatasetWriter, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs.transforms import Compose
 
 from lazyclip._decode.frame_cache import CacheInfo, FrameCache
@@ -185,7 +185,8 @@ class LeRobotReplayBuffer(TensorDictReplayBuffer):
             decoding |= dict(cache_bytes=cache_bytes, cache_dir=cache_dir and absolute(cache_dir))
             chain += options.decoders(mixture, size, keep_aspect, decoding)
         chain += restoring
-        forms = column_forms(selections)
+        sliced = slice_len is not None or isinstance(kwargs.get("sampler"), SliceSampler)
+        forms = column_forms(selections, sliced)
         if forms:
             chain.append(RestoreColumns(forms))
         if slice_len is not None or weights is not None:

@@ -10,21 +10,38 @@ from tensordict import TensorDictBase, unravel_key
 
 from lazyclip._lerobot.extension import SavedColumn
 from lazyclip._lerobot.selection import Selection
-from lazyclip._lerobot.transitions import Key
+from lazyclip._lerobot.transitions import OUTCOMES, REWARD, Key
 from lazyclip._torchrl.base import BufferTransform
 from lazyclip._torchrl.entries import put, writable
 
+_OUTCOMES = (*OUTCOMES, REWARD)
 
-def column_forms(selections: Sequence[Selection]) -> dict[Key, dict[str, Any]]:
-    """The fields of each key's `SavedColumn`, unless the datasets differ in them."""
+
+def _forms_in(selection: Selection) -> dict[Key, SavedColumn | None]:
+    saved = selection.steps.metadata._extension.columns
+    forms = {selection.keys[name]: saved.get(name) for name in selection.steps.names}
+    forms |= {("next", *key): forms[key] for key in selection.following if key in forms}
+    for key, form in forms.items():
+        if form and key not in _OUTCOMES:  # Under another key, it is given no last axis.
+            forms[key] = form._replace(scalar=False)
+    # Flags that are derived get the shape of the others, or they would broadcast against those.
+    model = next((forms[key] for key in _OUTCOMES if key in forms), None)
+    for key in OUTCOMES if selection.last_step else ():
+        forms.setdefault(key, SavedColumn("bool", True) if model and model.scalar else None)
+    return forms
+
+
+def column_forms(selections: Sequence[Selection], sliced: bool = False) -> dict[Key, Any]:
+    """The fields of each key's `SavedColumn`, unless the datasets differ in them.
+
+    A slice sampler writes flags in TorchRL's form, so then the reward keeps that too.
+    """
     found: dict[Key, set[SavedColumn | None]] = {}
     for selection in selections:
-        saved = selection.steps.metadata._extension.columns
-        for name in selection.steps.names:
-            key = selection.keys[name]
-            found.setdefault(key, set()).add(saved.get(name))
-            if key in selection.following:
-                found.setdefault(("next", *key), set()).add(saved.get(name))
+        for key, form in _forms_in(selection).items():
+            found.setdefault(key, set()).add(form)
+    if sliced or any(len(found.get(key, ())) > 1 for key in _OUTCOMES):
+        found = {key: forms for key, forms in found.items() if key not in _OUTCOMES}
     return {key: form._asdict() for key, (form, *others) in found.items() if form and not others}
 
 

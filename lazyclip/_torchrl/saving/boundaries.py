@@ -14,7 +14,6 @@ from lazyclip._index.index import Ints
 from lazyclip._observations import episodes
 from lazyclip._observations.episodes import END_FLAGS, EpisodeFinder, EpisodeSlot, StepFlags
 from lazyclip._torchrl.entries import TRAJECTORY_KEYS
-from lazyclip._torchrl.saving import naming
 from lazyclip._torchrl.saving.stored import Key, StoredSteps
 from lazyclip._torchrl.saving.survey import BufferContents, as_key, chosen
 from lazyclip._torchrl.saving.survey import shown as shown_key
@@ -43,8 +42,7 @@ def _ends(survey: BufferContents, count: int) -> list[int] | None:
 
 
 def _counter(survey: BufferContents) -> np.ndarray | None:
-    own = naming.own_keys(survey.columns)
-    for key in [_COUNTERS[0], own["frame_index"]] if own else _COUNTERS:
+    for key in [_COUNTERS[0], survey.own["frame_index"]] if survey.own else _COUNTERS:
         values = _numbers(survey, key)
         if values is not None:
             return values[:, 0]
@@ -53,9 +51,8 @@ def _counter(survey: BufferContents) -> np.ndarray | None:
 
 def _ids(survey: BufferContents, traj_key: NestedKey | None) -> list[Any] | None:
     keys = [key for key in map(as_key, TRAJECTORY_KEYS) if key in survey.columns]
-    own = naming.own_keys(survey.columns)
-    if own:
-        keys = [own["episode_index"]]
+    if survey.own:
+        keys = [survey.own["episode_index"]]
     if traj_key is not None:
         keys = chosen("traj_key", [traj_key], list(survey.columns))
     if not keys:
@@ -165,7 +162,7 @@ def find_episodes(
         counts=None if counter is None else counter.tolist(),
     )
     if done_is_success is None:  # A dataset's own episode numbers say where its episodes end.
-        done_is_success = bool(naming.own_keys(survey.columns))
+        done_is_success = bool(survey.own)
     found = _sort(steps, survey, flags, done_is_success)
 
     firsts = [episode[0] for episode in found.episodes]

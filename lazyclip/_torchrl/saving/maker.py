@@ -24,11 +24,12 @@ from lazyclip._torchrl.saving.origins import (
 from lazyclip._torchrl.saving.stored import Key, StoredSteps
 from lazyclip._torchrl.saving.survey import BufferContents, chosen, shown
 from lazyclip._writing import columns, writer
-from lazyclip._writing.episode import ACTION, OBSERVATION, STATE, Episode, FrameReader
+from lazyclip._writing.episode import ACTION, OBSERVATION, STATE, Episode, FrameReader, column_name
 from lazyclip._writing.plan import SavedBuffer
 from lazyclip.errors import UsageError
 
-_TASK = ("language_instruction",)
+TASK = ("language_instruction",)
+_JITTER_SECONDS = 1e-3
 
 
 class EpisodeMaker:
@@ -48,15 +49,15 @@ class EpisodeMaker:
         self.mapping = {
             shown(key): "left out, as cameras= does not name it" for key in survey.unwanted
         }
-        self._own = naming.own_keys(survey.columns)
+        self._own, self._datasets = survey.own, datasets
         self._columns = self._worth_saving()
         self._cameras = {
             key: SavedCamera(key, survey, datasets, lossless) for key in survey.cameras
         }
         self.notes += [note for camera in self._cameras.values() for note in camera.notes]
         observed = survey.observed or [k for k in self._columns if k[0] in ("observation", "state")]
-        known = naming.shared_names([each.metadata._extension.keys for each in datasets])
-        self._names = naming.names_for(survey.cameras, self._columns, observed, known)
+        self._names = naming.names_for(survey.cameras, self._columns, observed, self._known())
+        self._note_what_the_datasets_had()
         self._observed = [key for key, name in self._names.items() if name.startswith(OBSERVATION)]
         lacking = [key for key in self._observed if key not in survey.observed]
         self._has_final = bool(survey.observed) and not lacking
@@ -75,7 +76,42 @@ class EpisodeMaker:
         forms = {names[key]: one.form for key, one in self._cameras.items() if one.form}
         robots = {each.metadata.info.get("robot_type") for each in datasets}
         robot = robots.pop() if len(robots) == 1 else None
-        self.saved = SavedBuffer(naming.keys_of(names), forms, self._column_forms(names), robot)
+        keys = naming.keys_of(names)
+        for key in (*OUTCOMES, REWARD):
+            if self._is_as_a_dataset_stores_it(key):
+                del keys[names[key]]
+        self.saved = SavedBuffer(keys, forms, self._column_forms(names), robot)
+
+    def _known(self) -> dict[Key, str]:
+        """The datasets' names. Only under `observation.` can a final observation be stored."""
+        known = naming.shared_names([each.names for each in self._datasets])
+        if self._survey.observed or any(one.metadata._has_final.any() for one in self._datasets):
+            for key in known.keys() & {*self._survey.observed, *self._survey.cameras}:
+                if not known[key].startswith(OBSERVATION):
+                    del known[key]
+        return known
+
+    def _note_what_the_datasets_had(self) -> None:
+        notes = []
+        for dataset in self._datasets:
+            for key, name in dataset.names.items():
+                if self._names.get(key, name) != name:
+                    notes.append(f"{name} is saved as {self._names[key]}.")
+            for name in dataset.unloaded:
+                if name in dataset.texts:
+                    self.mapping[name] = column_name(name, is_text=True)
+                else:
+                    self.mapping[name] = "left out, as it is neither numbers nor text"
+                    notes.append(f"{name} is {self.mapping[name]}.")
+        self.notes += dict.fromkeys(notes)
+
+    def _is_as_a_dataset_stores_it(self, key: Key) -> bool:
+        """Then the dtype of a reward or a flag is no choice of the user's, and is not restored."""
+        name = ".".join(key)
+        return self._names.get(key) == name and any(
+            each.names.get(key) == name and name not in each.metadata._extension.keys
+            for each in self._datasets
+        )
 
     def _column_forms(self, names: dict[Key, str]) -> dict[str, SavedColumn]:
         """LeRobot has no bfloat16, and rewards and flags would load as TorchRL has them."""
@@ -83,14 +119,25 @@ class EpisodeMaker:
         for key, values in self._columns.items():
             dtype = self._survey.dtypes[key]
             scalar = key in (*OUTCOMES, REWARD) and values.ndim == 1
-            if dtype and (scalar or dtype == "bfloat16" or (key in OUTCOMES and dtype != "bool")):
+            is_odd_flag = key in OUTCOMES and dtype != "bool"
+            for each in self._datasets if is_odd_flag else ():
+                is_odd_flag &= each.names.get(key) in each.metadata._extension.columns
+            if dtype and (scalar or is_odd_flag or dtype == "bfloat16"):
                 forms[names[key]] = SavedColumn(dtype, scalar)
         return forms
+
+    def _has_uneven_timestamps(self) -> bool:
+        """The writer numbers the steps at the dataset's rate, so others would be lost."""
+        if not self._datasets or "timestamp" not in self._own:
+            return False
+        times, frames = (self._survey.columns[self._own[n]] for n in ("timestamp", "frame_index"))
+        even = frames / self._datasets[0].metadata.fps
+        return times.shape == even.shape and not np.allclose(times, even, atol=_JITTER_SECONDS)
 
     def _worth_saving(self) -> dict[Key, np.ndarray]:
         """Without what the dataset has of its own, or holds in the following row."""
         found = self._survey.columns
-        dropped = {("index",), _TASK, ("next", *_TASK)}
+        dropped = {("index",), TASK, ("next", *TASK)}
         dropped |= {("next", *key) for key in self._survey.observed}
         if self._own:
             dropped |= {
@@ -99,6 +146,14 @@ class EpisodeMaker:
                 DATASET,
                 *filter(is_mask_of_mixture, found),
             }
+        elif ("index",) in found:
+            self.mapping["'index'"] = "left out, as TorchRL keeps a buffer's positions there"
+        if self._has_uneven_timestamps():
+            dropped.remove(self._own["timestamp"])
+            self.notes.append(
+                "The steps' timestamps are not those of the dataset's rate. They are saved as a "
+                "column of their own, and the videos run at that rate."
+            )
         for key, values in found.items():
             if values.dtype == object and not all(isinstance(item, str) for item in values):
                 self.mapping[shown(key)] = "left out, as it is neither numbers nor text"
@@ -110,14 +165,15 @@ class EpisodeMaker:
         named = {self._names[key]: values for key, values in self._columns.items()}
         sample = Episode(len(self._steps), columns=named)
         if state is None:
-            usual = columns.usual_state(sample)
+            # A dataset that had no state gets none.
+            usual = [*named.keys() & {STATE}] if self._datasets else columns.usual_state(sample)
             self.state = [name for name in usual if not name.endswith("episode_reward")]
             self.notes += [] if self.state else [writer.NO_STATE]
         else:
             numbers = columns.observed_numbers(sample)
             choices = [key for key in self._columns if self._names[key] in numbers]
             self.state = [self._names[key] for key in chosen("state", state, choices)]
-        parts = [name for name in named if name.startswith("action.")]
+        parts = [name for name in named if name.startswith("action.") and not self._datasets]
         self.action = [ACTION] if ACTION in named else parts
 
     def make(self, rows: Ints, origin: Origin | None) -> Episode:
@@ -157,6 +213,8 @@ class EpisodeMaker:
                 lead = camera.lead(survey.unstacked(key, stored(0, 1)[key]))
             if lead is not None:
                 episode.leads[name] = lead
+        for name, texts in origin.texts().items() if origin else ():
+            episode.columns.setdefault(column_name(name, is_text=True), texts)
         columns.join(episode, ACTION, self.action)
         columns.join(episode, STATE, self.state)
         episode.tasks = self._tasks(rows, origin)
@@ -164,8 +222,8 @@ class EpisodeMaker:
 
     def _tasks(self, rows: Ints, origin: Origin | None) -> str | list[str]:
         found = self._survey.columns
-        if self._task is None and _TASK in found:
-            return list(map(str, found[_TASK][rows]))
+        if self._task is None and TASK in found:
+            return list(map(str, found[TASK][rows]))
         if self._task is None and origin:
             return list(task_texts(origin.dataset.metadata, found[self._own["task_index"]][rows]))
         return self._task or ""

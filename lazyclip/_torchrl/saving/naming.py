@@ -1,13 +1,24 @@
-"""Gives a tensordict's keys LeRobot's names. Pure."""
+"""Gives a tensordict's keys LeRobot's names."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from lazyclip._lerobot import loaded
+from lazyclip._lerobot.keys import ASIDE
+from lazyclip._lerobot.mixture import Mixture
 from lazyclip._torchrl.saving.stored import Key
-from lazyclip._writing.episode import OBSERVATION, STATE, Keys, camera_name, column_name
+from lazyclip._writing.episode import (
+    BOOKKEEPING,
+    OBSERVATION,
+    STATE,
+    Keys,
+    camera_name,
+    column_name,
+)
 from lazyclip.errors import UsageError
 
 # The keys at which `load_lerobot` puts the dataset's own columns.
@@ -18,21 +29,31 @@ OWN_KEYS = {
     ("timestamp",): "timestamp",
     ("task_index",): "task_index",
 }
-_ASIDE = "lerobot"  # They go under this where the saved steps had such a key.
+_NEEDED = {"episode_index", "frame_index", "task_index"}
 
 
-def own_keys(keys: Collection[Key]) -> dict[str, Key]:
-    """Where a dataset's own columns are among these, by name. Empty unless all are there."""
-    found: dict[str, Key] = {}
+def own_keys(keys: Collection[Key], mixture: Mixture | None) -> dict[str, Key]:
+    """Where a dataset's own columns are among these, by name. Empty if they are no dataset's."""
+    usual: dict[str, Key] = {}
     for key, name in OWN_KEYS.items():
-        found[name] = (_ASIDE, name) if (_ASIDE, name) in keys else key
-    return found if all(key in keys for key in found.values()) else {}
+        usual[name] = (ASIDE, name) if (ASIDE, name) in keys else key
+    if mixture is not None:
+        layouts = [mixture.selections[0].keys]
+    elif all(key in keys for key in usual.values()):
+        layouts = [usual]
+    else:
+        layouts = [{name: key for key, name in load.names} for load in reversed(loaded.loads())]
+    for layout in layouts:
+        found = {name: key for name, key in layout.items() if name in usual and key in keys}
+        if found.keys() >= _NEEDED:
+            return found
+    return {}
 
 
-def shared_names(saved_keys: Sequence[Keys]) -> dict[Key, str]:
+def shared_names(each: Sequence[Mapping[Key, str]]) -> dict[Key, str]:
     """The names that keys had in all the datasets that steps were loaded from."""
-    shared = set.intersection(*(set(each.items()) for each in saved_keys)) if saved_keys else ()
-    return {key: name for name, key in shared}
+    shared = set.intersection(*(set(names.items()) for names in each)) if each else ()
+    return {key: name for key, name in shared if name not in BOOKKEEPING}
 
 
 def names_for(
@@ -45,6 +66,8 @@ def names_for(
     for key in cameras:
         name = ".".join(key).removeprefix(OBSERVATION)
         names[key] = camera_name(name.removeprefix("images.").removeprefix("image."))
+        if re.fullmatch(r"\w[\w.-]*", known.get(key, "")):  # It also names a folder.
+            names[key] = known[key]
     for key, values in columns.items():
         name = ".".join(key)
         if key in known:
@@ -68,4 +91,4 @@ def keys_of(names: Mapping[Key, str]) -> Keys:
     """What makes `load_lerobot` undo `names`. The dataset's own columns make way."""
     found = {name: key for key, name in names.items()}
     taken = {key[:1] for key in names}
-    return found | {name: (_ASIDE, name) for key, name in OWN_KEYS.items() if key in taken}
+    return found | {name: (ASIDE, name) for key, name in OWN_KEYS.items() if key in taken}

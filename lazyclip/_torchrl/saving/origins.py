@@ -15,9 +15,10 @@ from lazyclip._lerobot.dataset import Dataset
 from lazyclip._lerobot.metadata import LeRobotMetadata, positions_of
 from lazyclip._lerobot.mixture import DATASET
 from lazyclip._lerobot.saved_frames import Leads, SavedFrames, saved_frames
+from lazyclip._lerobot.table import is_numeric
 from lazyclip._torchrl.saving.stored import Key, StoredSteps
 from lazyclip._torchrl.saving.survey import as_key, shown
-from lazyclip._writing.episode import OBSERVATION
+from lazyclip._writing.episode import BOOKKEEPING, OBSERVATION
 from lazyclip.errors import UsageError
 from lazyclip.ref import holds_references
 
@@ -25,10 +26,22 @@ _MASKS = {"_is_missing": "only some of them have", "_dim_is_pad": "they have oth
 
 
 class LoadedDataset:
-    """`names` has LeRobot's name for each key that it was loaded with."""
+    """Attributes:
+    names: LeRobot's name for each key that it was loaded with, and that the steps still have.
+    unloaded: Its columns that are not numbers, if the steps have all that are. Those were left
+        out by default, and not by choice.
+    """
 
-    def __init__(self, metadata: LeRobotMetadata, names: dict[Key, str]) -> None:
-        self.metadata, self.names, self.frames = metadata, names, saved_frames(metadata)
+    def __init__(self, metadata: LeRobotMetadata, names: dict[Key, str], present: set[Key]) -> None:
+        self.metadata, self.frames = metadata, saved_frames(metadata)
+        self.names = {key: name for key, name in names.items() if key in present}
+        columns = [n for n in metadata.features if n not in (*metadata.cameras, *BOOKKEEPING)]
+        numeric = {name for name in columns if is_numeric(metadata.features[name])}
+        self.unloaded: list[str] = []
+        if numeric <= set(self.names.values()):
+            taken = {*numeric, *names.values(), "task"}
+            self.unloaded = [name for name in columns if name not in taken]
+        self.texts = [n for n in self.unloaded if metadata.features[n]["dtype"] == "string"]
         self.positions: dict[int, int] = {}  # For each episode in use, its place among those.
         self._numbers = metadata._episodes["episode_index"]
         self._order = np.argsort(self._numbers)
@@ -46,14 +59,13 @@ class LoadedDataset:
 
     @functools.cached_property
     def rows(self) -> Dataset:
-        """The observations of the episodes in use, with their final ones."""
+        """The observations of the episodes in use, with their final ones, and `texts`."""
         names = [name for name in self.names.values() if name in self.metadata.features]
         cameras = [name for name in names if name in self.metadata.cameras]
         columns = [name for name in names if name.startswith(OBSERVATION) and name not in cameras]
         selected = np.array(list(self.positions))
-        rows = Dataset(
-            self.metadata, selected, cameras, columns, shared=False, allow_misplaced=True
-        )
+        wanted = [*columns, *self.texts]
+        rows = Dataset(self.metadata, selected, cameras, wanted, shared=False, allow_misplaced=True)
         rows.load_finals([*cameras, *columns])
         return rows
 
@@ -83,6 +95,14 @@ class Origin(NamedTuple):
         if name in steps.cameras:
             return Reader().read([steps.request(name, episode, rows)])[0].numpy()
         return steps.column(name, episode, rows) if name in steps.names else None
+
+    def texts(self) -> dict[str, np.ndarray]:
+        if not self.dataset.texts:
+            return {}
+        rows = np.arange(self.first, self.stop)
+        episode = np.full_like(rows, self.dataset.positions[self.position])
+        found = self.dataset.rows.read(self.dataset.texts, episode, rows)
+        return {name: np.array([t or "" for t in texts], object) for name, texts in found.items()}
 
     def lead(self, key: Key, form: SavedFrames) -> np.ndarray | None:
         """The older frames of the first stack."""

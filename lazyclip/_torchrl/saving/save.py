@@ -15,7 +15,7 @@ from lazyclip._index.index import Ints
 from lazyclip._io import paths
 from lazyclip._torchrl.saving import naming
 from lazyclip._torchrl.saving.boundaries import find_episodes
-from lazyclip._torchrl.saving.maker import EpisodeMaker
+from lazyclip._torchrl.saving.maker import TASK, EpisodeMaker
 from lazyclip._torchrl.saving.origins import Origin, refuse_gaps_in_mixture
 from lazyclip._torchrl.saving.stored import StoredSteps
 from lazyclip._torchrl.saving.survey import BufferContents, as_key, shown
@@ -81,20 +81,23 @@ def save_lerobot(
     stated = StatedKinds.checked(depth_unit, depth=depth, labels=labels, colour=colour)
     stated = stated._replace(by_name={as_key(key): kind for key, kind in stated.by_name.items()})
     folder, steps = destination.local_folder(root), StoredSteps(buffer)
-    if fps is None and not naming.own_keys(steps.stored(0)):
+    if fps is None and not naming.own_keys(steps.stored(0), steps.mixture):
         raise UsageError("Give fps=, the steps per second. Only a dataset's steps can do without.")
     refuse_gaps_in_mixture(steps, cameras)
     survey = BufferContents(steps, cameras, stated)
     episodes, notes = find_episodes(steps, survey, traj_key, partial, done_is_success)
     windows = survey.settle_stacks()
-    origins = find_origins(steps, survey, episodes)
+    needs_tasks = task is None and TASK not in survey.columns
+    origins = find_origins(steps, survey, episodes, needs_tasks)
     datasets = list(dict.fromkeys(origin.dataset for origin in origins if origin))
     if windows and not datasets:
         listed = ", ".join(map(shown, windows))
         notes.append(f"Of each window at {listed}, only the step's own entry is saved.")
-    if naming.own_keys(survey.columns) and not all(origins):
+    if survey.own and not all(origins):
         notes.append(_of_unknown_origin(episodes[origins.index(None)], task))
     own = _own_rate(survey, episodes, origins)
+    if own is None and fps is None:
+        raise UsageError("Give fps=, the steps per second, as nothing in the steps shows it.")
     options = EncodingOptions.checked(own if fps is None else fps, *coding)
     maker = EpisodeMaker(steps, survey, datasets, state, task, lossless)
     stamp = uuid.uuid4().hex  # Nothing shows that a buffer is as it was, so no work is reused.
@@ -119,8 +122,9 @@ def _of_unknown_origin(rows: Ints, task: str | None) -> str:
     if task is None:
         raise UsageError(
             f"{cause}, so its tasks, names and final observations would be lost. Call load_lerobot "
-            "on that dataset in this process, and leave the steps' indices and observations "
-            'alone. To save only what the steps hold, pass task=, or remove "task_index".'
+            "on that dataset in this process, and leave the steps' observations and their episode "
+            "and frame numbers alone. To save only what the steps hold, pass task=, or remove "
+            '"task_index".'
         )
     return f"{cause}, so only the names and final observations that its steps hold are saved."
 
@@ -129,11 +133,11 @@ def _own_rate(
     survey: BufferContents, episodes: Sequence[Ints], origins: Sequence[Origin | None]
 ) -> float | None:
     """Of steps that came from datasets: what those state, or else what the timestamps show."""
-    own, found = naming.own_keys(survey.columns), {}
+    own, found = survey.own, {}
     for rows, origin in zip(episodes, origins, strict=True):
         if origin:
             found[origin.dataset.metadata.root] = origin.dataset.metadata.fps
-        elif own and len(rows) > 1:
+        elif "timestamp" in own and len(rows) > 1:
             period = float(np.median(np.diff(survey.columns[own["timestamp"]][rows].ravel())))
             if period > 0:
                 found[f"the episode at step {rows[0]:,}"] = round(1 / period, 2)

@@ -205,6 +205,8 @@ class StoredSteps:
             self.dtypes[key] = (
                 str(value.dtype).removeprefix("torch.") if torch.is_tensor(value) else ""
             )
+            if self.dtypes[key].startswith("float8"):
+                raise UsageError(f"{key} is {value.dtype}, which LeRobot lacks. Cast it first.")
         return {key: _array(value, len(steps)) for key, value in leaves.items()}
 
     def stored(self, step: int) -> dict[Key, Any]:

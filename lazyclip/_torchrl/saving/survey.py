@@ -10,7 +10,7 @@ from tensordict import NestedKey, unravel_key
 
 from lazyclip._io.progress import progress
 from lazyclip._observations.episodes import END_FLAGS
-from lazyclip._torchrl.saving import stacks
+from lazyclip._torchrl.saving import naming, stacks
 from lazyclip._torchrl.saving.floats import FloatFrames
 from lazyclip._torchrl.saving.stored import Key, StoredSteps
 from lazyclip._writing import pixels
@@ -56,6 +56,7 @@ class BufferContents:
     """Attributes:
     cameras: Their keys, which are not under "next".
     columns: The other entries, for all steps. A window is reduced to its present step.
+    own: The keys of a dataset's indices and timestamps, by name, if the steps are a dataset's.
     observed: The cameras and columns that have a value under "next" too.
     before, after: A digest of those for each step, and of their next values.
     """
@@ -132,6 +133,7 @@ class BufferContents:
                 digests[:] = map(bytes.__add__, digests, own)
         self._offsets.clear()
         self.columns = {key: self.present(key, np.concatenate(blocks.pop(key))) for key in kept}
+        self.own = naming.own_keys(self.columns, steps.mixture)
 
     def _is_camera(self, key: Key, first: np.ndarray, steps: StoredSteps, is_window: bool) -> bool:
         stated = self.stated.by_name.get(key[1:] if key[0] == "next" else key)

@@ -15,9 +15,7 @@ from lazyclip import (
     PooledLoader,
     UsageError,
     load_lerobot,
-    save_lerobot,
 )
-from lazyclip._lerobot import loaded
 from tests._importers import recorded
 from tests._importers.recorded import LENGTHS, all_numbers, depths, episode
 from tests._torchrl.saving.test_save import IDS, assert_same, stacked, with_pixels
@@ -30,15 +28,6 @@ V30, TOP = TESTS / "data/lerobot/v30", "observation.images.top"
 
 def played(first=0, channels=3):
     return torch.cat([episode(first + e, n, channels) for e, n in enumerate(LENGTHS)])
-
-
-@pytest.fixture
-def save(tmp_path_factory):
-    def saved(steps, **options):
-        root = tmp_path_factory.mktemp("saved")
-        return save_lerobot(steps, root, **{"fps": 10, "lossless": True} | options).root
-
-    return saved
 
 
 def buffer(root, **options):
@@ -173,9 +162,38 @@ def test_columns_that_lerobot_or_torchrl_would_have_otherwise_come_back(save, fo
             buffer(root, slice_len=2)
     else:
         batches.append(buffer(root, slice_len=2).sample())
+    assert batches[0]["next", "reward"].shape[1:] == steps["next", "reward"].shape[1:]
     for batch in batches:
-        assert batch["next", "reward"].shape[1:] == steps["next", "reward"].shape[1:]
+        assert {batch[key].shape for key in FLAGS} == {batch["next", "reward"].shape}
         assert batch["action"].dtype == steps["action"].dtype
+
+
+def test_derived_flags_have_the_shape_of_a_scalar_reward(save):
+    steps = played().exclude(*FLAGS[1:])
+    for key in (("next", "reward"), ("next", "done")):
+        steps[key] = steps[key][:, 0]
+    root = save(steps)
+    assert {buffer(root).sample()[key].shape for key in (*FLAGS, ("next", "reward"))} == {(4,)}
+    moved = LeRobotReplayBuffer(root, batch_size=1, key_map={"next.reward": "reward"})
+    assert moved.sample()["reward"].shape == (1,)
+
+
+def test_actions_and_states_that_are_dicts_come_back(save):
+    steps = played()
+    action = steps.pop("action")
+    steps["action", "arm"], steps["action", "gripper"] = action, action[:, :1]
+    for step in (steps, steps["next"]):
+        position = step.pop("observation")
+        step["observation", "state", "position"] = position
+    root = save(steps)
+    assert_same(buffer(root)[:], steps)
+    assert_same(buffer(save(load_lerobot(root)))[:], steps)
+    assert LeRobotMetadata(root).features["action"]["shape"] == [3]
+
+
+def test_float8_is_refused_by_name(save):
+    with pytest.raises(UsageError, match=r"'cost'.*float8"):
+        save(played().set("cost", torch.zeros(12).to(torch.float8_e4m3fn)))
 
 
 def test_datasets_that_differ_in_a_columns_form_mix_in_torchrls(save):
@@ -241,60 +259,6 @@ def test_loading_joining_and_saving_loses_nothing(save, route):
     assert list(merged[:]["language_instruction"]) == ["task 0"] * 12 + ["task 3"] * 12
     assert merged.metadata.fps == 25
     assert merged.metadata.features == LeRobotMetadata(roots[0]).features
-
-
-@pytest.fixture
-def nothing_loaded():
-    """As in a new process. Other tests load datasets that have the same numbers."""
-    loaded._loads().clear()
-    return loaded._loads().clear
-
-
-@pytest.mark.parametrize("transitions", [False, True])
-def test_a_merge_without_cameras_loses_nothing(save, nothing_loaded, transitions):
-    parts = [without_cameras(played(first)) for first in (0, 2)]
-    roots = [save(part, task=f"task {n}", fps=25) for n, part in enumerate(parts)]
-    steps = torch.cat([load_lerobot(root, transitions=transitions) for root in roots])
-    steps["action"] *= 2
-    merged = buffer(save(steps, fps=None))
-
-    expected = torch.cat(parts)
-    assert_same(merged[:], expected.set("action", 2 * expected["action"]))
-    assert list(merged[:]["language_instruction"]) == ["task 0"] * 12 + ["task 1"] * 12
-    assert merged.metadata.fps == 25
-
-
-def test_steps_that_were_decoded_keep_their_datasets_tasks_and_names(save, nothing_loaded):
-    steps, key = load_lerobot(V30, cameras=[TOP]), ("observation", "image", "top")
-    steps[key] = steps[key].decode()
-    ours, theirs = LeRobotMetadata(save(steps, fps=None)), LeRobotMetadata(V30)
-    assert sorted(ours.tasks) == sorted(theirs.tasks)
-    assert ours.features["action"]["names"] == theirs.features["action"]["names"]
-
-
-def test_steps_whose_dataset_is_unknown_are_not_given_anothers(save, nothing_loaded):
-    root, other = (save(without_cameras(played(first)), task=str(first)) for first in (0, 2))
-    steps = load_lerobot(root)
-    nothing_loaded()
-    load_lerobot(other)  # It has the same indices and flags.
-    with pytest.raises(UsageError, match=r"nothing shows which one's.*Call load_lerobot"):
-        save(steps)
-
-    assert LeRobotMetadata(save(steps, task="given")).tasks == ["given"]
-    assert LeRobotMetadata(save(steps.exclude("task_index"))).episode_lengths == list(LENGTHS)
-    load_lerobot(root, episodes=[0])
-    assert LeRobotMetadata(save(steps)).tasks == ["0"]
-
-
-def test_steps_in_two_datasets_are_refused_only_if_those_disagree(save, nothing_loaded):
-    steps = load_lerobot(save(without_cameras(played()), task="one"))
-    load_lerobot(save(steps))
-    assert LeRobotMetadata(save(steps)).tasks == ["one"]
-    load_lerobot(renamed := save(steps, task="another"))
-    with pytest.raises(UsageError, match="is in both"):
-        save(steps)
-    shutil.rmtree(renamed)
-    assert LeRobotMetadata(save(steps)).tasks == ["one"]
 
 
 def test_a_merge_keeps_final_observations_only_where_there_are_some(save, tmp_path):
