@@ -75,19 +75,30 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
         space = args[1] if len(args) > 1 else options.get("observation_space")
-        if cls is not ReplayBuffer or space is None:  # With no space, it is being unpickled.
+        if space is None:  # It is being unpickled.
             return super().__new__(cls)
         algorithm = sys._getframe(1).f_locals.get("self")
         n_steps = {}
         # SB3 passes these on only to a buffer that it has chosen itself.
         if isinstance(algorithm, OffPolicyAlgorithm) and getattr(algorithm, "n_steps", 1) > 1:
             n_steps = {"n_steps": algorithm.n_steps, "gamma": algorithm.gamma}
-        if not n_steps and "n_steps" not in options:
-            return super().__new__(DictReplayBuffer if isinstance(space, spaces.Dict) else cls)
-        if isinstance(space, spaces.Dict):
+        is_dict = isinstance(space, spaces.Dict)
+        if is_dict and (n_steps or "n_steps" in options):
             raise UsageError("SB3 has no n-step returns for Dict spaces. Drop n_steps.")
-        made = super().__new__(NStepReplayBuffer)
-        made._from_algorithm = n_steps
+        kind: Any = cls
+        if cls is ReplayBuffer and is_dict:
+            kind = DictReplayBuffer
+        elif cls is ReplayBuffer and (n_steps or "n_steps" in options):
+            kind = NStepReplayBuffer
+        if is_dict and not issubclass(kind, buffers.DictReplayBuffer):
+            raise UsageError(f"For a Dict space, derive {cls.__name__} from DictReplayBuffer.")
+        made = super().__new__(kind)
+        if issubclass(kind, buffers.NStepReplayBuffer):
+            made._from_algorithm = n_steps
+        elif n_steps and "n_steps" not in options:
+            raise UsageError(
+                f"{cls.__name__} would ignore n_steps. Derive it from NStepReplayBuffer."
+            )
         return made
 
     def __init__(

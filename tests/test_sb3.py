@@ -174,3 +174,20 @@ def test_the_cleanrl_style_example_learns_the_same_with_either_array():
     (losses, size), (raw_losses, raw_size) = main(short), main([*short, "--raw"])
 
     assert len(losses) == 3 and losses == raw_losses and size < raw_size / 80
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=")
+def test_no_class_ignores_the_algorithms_n_steps():
+    class Mine(sb3.ReplayBuffer):
+        pass
+
+    class MineWithReturns(sb3.NStepReplayBuffer):
+        pass
+
+    for kind in sb3.NStepReplayBuffer, MineWithReturns:
+        buffer = learner(DQN, walks(), kind, n_steps=5, gamma=0.9).replay_buffer
+        assert (type(buffer), buffer.n_steps, buffer.gamma) == (kind, 5, 0.9)
+    with pytest.raises(UsageError, match="Derive it from NStepReplayBuffer"):
+        learner(DQN, walks(), Mine, n_steps=5)
+    with pytest.raises(UsageError, match="derive Mine from DictReplayBuffer"):
+        learner(DQN, walks(1, 0, keys=["top"]), Mine)

@@ -42,6 +42,8 @@ def _parts(index: Any, shape: tuple[int, ...]) -> list[Any]:
             if any(one is Ellipsis for one in later):
                 raise IndexError("An index can have only one ellipsis.")
             taken = sum(one.ndim if _is_mask(one) else 1 for one in later)
+            if len(parts) + taken == len(shape) and _separates_arrays(parts, later):
+                raise IndexError("This ellipsis stands for no axis, but would move some. Drop it.")
             parts += [ALL] * (len(shape) - len(parts) - taken)
         elif _is_mask(part):
             if part.shape != shape[len(parts) : len(parts) + part.ndim]:
@@ -52,6 +54,14 @@ def _parts(index: Any, shape: tuple[int, ...]) -> list[Any]:
     if len(parts) > len(shape):
         raise IndexError(f"{len(parts)} indices are too many for a FrameArray of {shape}.")
     return parts
+
+
+def _separates_arrays(before: list[Any], after: list[Any]) -> bool:
+    """Whether NumPy would put the index arrays' axes first, only because of a gap between these."""
+    if not (before and after and any(isinstance(part, np.ndarray) for part in before + after)):
+        return False
+    is_between = not isinstance(before[-1], slice) and not isinstance(after[0], slice)
+    return is_between and isinstance(before[0], slice)
 
 
 def _is_mask(part: Any) -> bool:

@@ -340,3 +340,10 @@ def test_it_needs_only_numpy_and_lz4_and_says_once_that_it_was_not_compiled():
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.count("Install a C compiler") == 1, done.stderr
+
+
+def test_an_ellipsis_that_only_reorders_axes_is_refused():
+    array, some = FrameArray((3, 2, 8, 8), np.uint8), np.array([0, 1])
+    with pytest.raises(IndexError, match="stands for no axis"):
+        array[:1, :, some, ..., some]
+    assert array[some, ..., some, :, 0].shape == (2, 8)

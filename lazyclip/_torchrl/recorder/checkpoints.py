@@ -307,6 +307,9 @@ def load_buffer(method: Method, buffer: Any, /, *args: Any, **kwargs: Any) -> An
     states = torchrl_private.saved_transforms(checkpoint).values()
     assigned = all(state.get("assigned", True) for state in states if isinstance(state, dict))
     load = _BufferLoad(buffer, torchrl_private.saved_cursor(checkpoint), assigned)
+    for recorder in recorders:
+        if recorder.prunes:
+            recorder.tick()  # An earlier load may have replaced rows, with no call since.
     with contextlib.ExitStack() as stack:
         for recorder in recorders:
             stack.enter_context(recorder.saving())

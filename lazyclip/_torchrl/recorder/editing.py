@@ -86,6 +86,13 @@ def _store_frames(buffer: Any, index: Any, values: Any, *, time_first: bool = Fa
     return values
 
 
+def _before_assigning(buffer: Any) -> None:
+    """Store the edits of views, and prune what earlier assignments have replaced."""
+    with writes.writing(Write(buffer)):
+        for transform in attaching.recording_transforms(buffer):
+            transform._tick_before_writing()
+
+
 def _as_entries(values: Any) -> TensorDictBase:
     return values if is_tensor_collection(values) else TensorDict(values, [])
 
@@ -118,7 +125,7 @@ def setitem(method: Method, buffer: Any, /, index: Any, value: Any) -> None:
         with writes.writing(Write(buffer, value, index)):
             method(buffer, index, value)
         return
-    views.store_edits(buffer)
+    _before_assigning(buffer)
     if key is not None:
         _assign_key(buffer, key, value)
         return
@@ -156,7 +163,7 @@ def update_(
 
 
 def _rest_of(buffer: Any, index: Any, values: Any) -> dict[NestedKey, Any]:
-    views.store_edits(buffer)
+    _before_assigning(buffer)
     return _leaves(_store_frames(buffer, index, _as_entries(values), time_first=True))
 
 
@@ -203,6 +210,7 @@ class ViewStore:
         return []
 
     def __call__(self, buffer: Any, frames: dict[NestedKey, torch.Tensor]) -> None:
+        views.store_edits(buffer)  # Another view may have some of the same rows.
         now = self._now(buffer)
         if not now or not all(map(torch.equal, now, self._records)):
             raise UsageError(

@@ -44,9 +44,11 @@ class _Registry:
 
     def before_fork(self) -> None:
         prepared = self._prepared[threading.get_ident()] = {}
+        storages = list(self._served)  # One that was collected meanwhile would take its folder.
         for recorder in self._all():
             with contextlib.suppress(OSError):
                 prepared[recorder] = recorder.for_child()
+        del storages
 
     def after_fork_in_parent(self) -> None:
         for leases in self._prepared.pop(threading.get_ident(), {}).values():

@@ -48,7 +48,7 @@ def stored_kind(storage: Any, key: NestedKey) -> Kind | None:
 
 def _bits(frames: torch.Tensor, rows: int) -> torch.Tensor:
     """So that a NaN equals itself, and -0.0 differs from 0.0."""
-    return frames.detach().cpu().contiguous().view(torch.uint8).reshape(rows, -1)
+    return frames.detach().cpu().contiguous().view(-1).view(torch.uint8).reshape(rows, -1)
 
 
 def changed_rows(

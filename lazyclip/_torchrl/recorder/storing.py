@@ -82,12 +82,16 @@ class StoringTransform(DecodingTransform):
         self._check_before_n_step_returns(write)
         if tensordict is None:  # An n-step transform is holding all the rows back.
             return None
-        for each in recorder, *recorder.siblings:
-            each.tick(writing=True)
+        self._tick_before_writing()
         stored = self._rows_to_be_replaced(write, tensordict)
         if stored is None:
             return self._record_anew(tensordict)
         return self._record_changed(tensordict, stored)
+
+    def _tick_before_writing(self) -> None:
+        recorder = self._storage_recorder()
+        for each in (recorder, *recorder.siblings) if recorder else ():
+            each.tick(writing=True)
 
     def _history(self) -> dict[NestedKey, int]:
         pairs = zip(self.in_keys, self._offsets, strict=True)

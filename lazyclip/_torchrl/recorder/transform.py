@@ -188,7 +188,11 @@ class RecordVideoTransform(StoringTransform):
             return lazy_stack([self.forward(part) for part in parts], tensordict.stack_dim)
         read = reads.current()
         if self._decodes:
-            frames = self._as_views(read, tensordict, self._decode(tensordict))
+            frames = self._decode(tensordict)
+            if tensordict.batch_size.numel():
+                frames = self._as_views(read, tensordict, frames)
+            elif read is not None:
+                frames |= self._no_frames(read.member_with(self), tensordict.batch_size)
             # A copy, because a storage may hand out its own rows.
             tensordict = put_frames(tensordict.clone(recurse=False), frames)
         elif read is not None and storages.is_shared(torchrl_private.storage_of(read.buffer)):
@@ -200,6 +204,15 @@ class RecordVideoTransform(StoringTransform):
                 for each in recorder, *recorder.siblings:
                     each.tick()
         return tensordict
+
+    def _no_frames(self, buffer: Any, shape: torch.Size) -> dict[NestedKey, Any]:
+        """For a read of no rows: entries with the keys, shapes and dtypes of the buffer's."""
+        if buffer is None or not len(buffer):
+            return {}
+        with torchrl_private.replay_lock(buffer):
+            first = torchrl_private.buffer_rows(buffer, slice(1)).reshape(-1)[:1]
+        frames = self._decode(first, optional=True)
+        return {key: one.new_empty((*shape, *one.shape[1:])) for key, one in frames.items()}
 
     def _as_views(
         self, read: reads.Read | None, rows: TensorDictBase, frames: dict[NestedKey, Any]

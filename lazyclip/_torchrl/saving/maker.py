@@ -168,7 +168,7 @@ class EpisodeMaker:
             # A dataset that had no state gets none.
             usual = [*named.keys() & {STATE}] if self._datasets else columns.usual_state(sample)
             self.state = [name for name in usual if not name.endswith("episode_reward")]
-            self.notes += [] if self.state else [writer.NO_STATE]
+            self.notes += [] if self.state or self._datasets else [writer.NO_STATE]
         else:
             numbers = columns.observed_numbers(sample)
             choices = [key for key in self._columns if self._names[key] in numbers]

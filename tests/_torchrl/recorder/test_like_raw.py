@@ -158,6 +158,72 @@ def test_an_edit_reaches_the_storage_as_its_view_is_dropped():
     assert torch.equal(rb.storage[3]["pixels"].decode(), NEW)
 
 
+ALIASES = {
+    "a detached tensordict": lambda rb: rb[2:5].detach()["pixels"].zero_(),
+    "a detached tensor": lambda rb: rb[2:5]["pixels"].detach().zero_(),
+    "another dtype": lambda rb: rb["pixels"].view(torch.int8)[3].zero_(),
+    "numpy": lambda rb: rb["pixels"].numpy()[3].fill(0),
+    "data": lambda rb: rb["pixels"].data[3].zero_(),
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_an_edit_through_an_alias_is_stored(alias):
+    rb, raw = pair("full")
+    for each in rb, raw:
+        ALIASES[alias](each)
+
+    assert not raw[3]["pixels"].any()
+    assert_same(rb, raw)
+    assert not _views()[rb]
+
+
+def test_an_edit_of_overlapping_views_is_never_lost_unseen():
+    rb, _ = pair("full")
+    one, other = rb[2:5], rb[4:8]
+    one["pixels"][:, 0], other["pixels"][:, 1] = 0, 0
+    with pytest.raises(UsageError, match="the edit was not stored"):
+        rb.sample(1)
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_read_of_no_rows_has_the_shapes_of_a_raw_one(storage):
+    rb, raw = pair(storage)
+    for index in slice(1, 1), torch.zeros(0, dtype=torch.int64):
+        for key in "pixels", NEXT:
+            torch.testing.assert_close(rb[index][key], raw[index][key])
+
+
+def test_depth_with_a_last_axis_of_one_is_assigned():
+    depth = torch.rand(7, 16, 20, 1)
+    rb = rl.ReplayBuffer(
+        storage=rl.LazyTensorStorage(9), transform=RecordVideoTransform(in_keys=["pixels"])
+    )
+    rb.extend(TensorDict(pixels=depth[:-1], next={"pixels": depth[1:]}, batch_size=[6]))
+    rb[3] = rb[4]
+    rb[0]["pixels"].mul_(2)
+
+    assert torch.equal(rb["pixels"], torch.cat([2 * depth[:1], depth[[1, 2, 4, 4, 5]]]))
+
+
+@pytest.mark.parametrize("how", ["assigning", "loading"])
+def test_replacing_all_frames_again_and_again_does_not_fill_the_disk(tmp_path, how):
+    recorder = RecordVideoTransform(tmp_path, in_keys=["pixels"])
+    rb = rl.ReplayBuffer(storage=rl.LazyTensorStorage(200), transform=recorder)
+    recorder.prune_with(rb)
+    noise = torch.randint(256, (201, 3, 16, 20), dtype=torch.uint8)
+    rb.extend(TensorDict(pixels=noise[:-1], next={"pixels": noise[1:]}, batch_size=[200]))
+    state = rb.state_dict()
+    for number in range(30):
+        if how == "assigning":
+            rb["pixels"] = noise[:-1] + number
+        else:
+            rb.load_state_dict(state)
+
+    # After an assignment, a row's two frames are no other row's.
+    assert disk(tmp_path) < 3 * 2 * noise.numel()
+
+
 def test_a_cell_is_assigned_and_edited():
     rb, raw = pair("environments")
     for each in rb, raw:
