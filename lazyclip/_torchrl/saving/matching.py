@@ -57,7 +57,7 @@ def matches(
     positions = positions_of(numbers, metadata._episodes["episode_index"])
     lengths = np.where(positions < 0, 0, metadata._episodes["length"][positions])
     fits = np.array([frames[episode.rows].max() for episode in episodes]) < lengths
-    if not fits.any():
+    if not fits.any() or "task_index" not in metadata.features:
         return
     ours = _numbers(load, metadata, survey)
     is_referred_to = any(load.root in episode.roots for episode in episodes)

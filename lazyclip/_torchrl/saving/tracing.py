@@ -88,8 +88,11 @@ def _recognised(
     roots = sorted({root for episode in stored for root in episode.roots})
     referring = {key for episode in stored for key in episode.frames}
     usual = [_usual_load(root, present, referring) for root in roots]
+    loads = loaded.loads()
+    if all(episode.roots for episode in stored):
+        loads = [load for load in loads if load.root in roots]
     found: list[list[Match]] = [[] for _ in episodes]
-    for load in usual + loaded.loads():
+    for load in usual + loads:
         # Loading it gave its warnings, and it may have been deleted since.
         with warnings.catch_warnings(), suppress(LazyClipError):
             warnings.simplefilter("ignore", LazyClipWarning)

@@ -152,6 +152,14 @@ def edit_column(root, name, make):
         pq.write_table(others.append_column(name, pa.array(make(table))), path)
 
 
+def test_a_dataset_without_tasks_that_was_loaded_too_does_not_matter(save, tmp_path):
+    other = shutil.copytree(V30, tmp_path / "other")
+    edit_info(other, lambda features: features.pop("task_index"))
+    load_lerobot(other, cameras=[])
+    copy = save(load_lerobot(V30, cameras=[]), fps=None)
+    assert sorted(LeRobotMetadata(copy).tasks) == sorted(LeRobotMetadata(V30).tasks)
+
+
 def test_other_joint_names_are_refused_under_any_key(save, tmp_path):
     other = shutil.copytree(V30, tmp_path / "other")
     edit_info(other, lambda features: features["observation.state"].update(names=["z", "y"]))
