@@ -15,14 +15,16 @@ from lazyclip._lerobot.keys import all_names, beside, refuse_clashes, usual_keys
 from lazyclip._lerobot.metadata import LeRobotMetadata, chosen
 from lazyclip._lerobot.table import is_numeric
 from lazyclip._lerobot.transitions import (
+    FLAGS_AND_REWARD,
     OUTCOMES,
     REWARD,
     Key,
-    check_flags,
+    check_flag_shapes,
     check_reward,
     drops_last,
     observed,
     outcomes,
+    refuse_nan_flags,
 )
 from lazyclip._reference.rows import window_at
 from lazyclip._runtime.arguments import whole_number
@@ -99,7 +101,8 @@ class Selection:
                 steps.load_finals([self.names[key] for key in self.following])
             stated = [key for key in OUTCOMES if key in self.names]
             flags = self.read(stated, np.arange(len(steps.lengths)), steps.lengths - 1)
-            check_flags(flags, steps.metadata.root)
+            refuse_nan_flags(flags, steps.metadata.root)
+            check_flag_shapes(flags, steps.metadata.root)
             self._dropped = drops_last(flags, steps.has_final, self.last_step)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -134,7 +137,7 @@ class Selection:
         extension = self.steps.metadata._extension
         for key, (name, entry) in zip(keys, found.items(), strict=True):
             # TorchRL gives rewards and flags a last dimension of 1.
-            is_outcome = key in (*OUTCOMES, REWARD) or name not in extension.keys
+            is_outcome = key in FLAGS_AND_REWARD or name not in extension.keys
             is_vector = (key[0] == "next" and is_outcome) or name in extension.vectors
             if name in extension.booleans:
                 entry = entry.astype(bool)
@@ -150,7 +153,7 @@ class Selection:
         if self.last_step:
             left = self.steps.lengths[episode] - 1 - row
             reward = entries.get(REWARD)
-            check_flags(entries, self.steps.metadata.root)
+            refuse_nan_flags(entries, self.steps.metadata.root)
             entries |= outcomes(entries, left == 0, left == self._dropped[episode], self.last_step)
             if self._zero_rewards:
                 entries.setdefault(REWARD, np.zeros((len(row), 1), np.float32))

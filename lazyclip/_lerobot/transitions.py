@@ -18,6 +18,7 @@ LAST_STEPS = ("auto", "terminal", "drop")
 OUTCOMES: tuple[Key, ...] = (("next", "done"), ("next", "terminated"), ("next", "truncated"))
 _DONE, _TERMINATED, _TRUNCATED = OUTCOMES
 REWARD: Key = ("next", "reward")
+FLAGS_AND_REWARD = (*OUTCOMES, REWARD)
 _SUCCESS: Key = ("next", "success")
 
 
@@ -48,14 +49,16 @@ def check_reward(keys: Mapping[str, Key], root: str) -> None:
         )
 
 
-def check_flags(steps: Mapping[Key, Any], root: str) -> None:
-    flags = {key: steps[key] for key in OUTCOMES if key in steps}
-    for key, values in flags.items():
-        if values.dtype.kind == "f" and np.isnan(values).any():
+def refuse_nan_flags(steps: Mapping[Key, Any], root: str) -> None:
+    for key in OUTCOMES:
+        if key in steps and steps[key].dtype.kind == "f" and np.isnan(steps[key]).any():
             raise InvalidVideoError(
                 f"{root} has NaN in {key}, which is neither true nor false. `lazyclip verify` "
                 "names the episodes. Correct them, or leave them out with episodes=."
             )
+
+
+def check_flag_shapes(flags: Mapping[Key, np.ndarray], root: str) -> None:
     shapes = {key[-1]: list(values.shape[1:]) for key, values in flags.items()}
     if len(set(map(tuple, shapes.values()))) > 1:
         raise UsageError(

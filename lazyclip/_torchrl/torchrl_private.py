@@ -140,9 +140,8 @@ def flattened(transform: Any) -> list[Any]:
     if not isinstance(transform, envs.Compose):
         return [transform]
     found = []
-    for each in transform._modules[
-        "transforms"
-    ]._modules.values():  # Each write asks several times.
+    # By private names, which are quicker: each write asks several times.
+    for each in transform._modules["transforms"]._modules.values():
         found += flattened(each)
     return found
 

@@ -115,12 +115,13 @@ def _add_holders(found: dict[str, dict[str, Any]], reports: list[Report]) -> Non
 def _cache_facts(source: str) -> dict[str, Any] | None:
     """None unless it is a cache."""
     path, held = absolute(source), []
+    is_cache_folder = os.path.realpath(path) == os.path.realpath(cache_root())
     if os.name == "posix" and frame_cache.own_folder(path).is_dir():
         held += [entry._asdict() for entry in frame_cache.held_in(path)]
-    elif os.path.realpath(path) != os.path.realpath(cache_root()):
+    elif not is_cache_folder:
         return None
     others: Counter[str] = Counter()
-    if os.path.realpath(path) == os.path.realpath(cache_root()):
+    if is_cache_folder:
         for file, info in cache_folder.entries():
             kind = "columns" if file.parent.name.startswith("datasets") else "indexes"
             others[kind] += info.st_size // info.st_nlink

@@ -10,11 +10,9 @@ from tensordict import TensorDictBase, unravel_key
 
 from lazyclip._lerobot.extension import SavedColumn
 from lazyclip._lerobot.selection import Selection
-from lazyclip._lerobot.transitions import OUTCOMES, REWARD, Key
+from lazyclip._lerobot.transitions import FLAGS_AND_REWARD, OUTCOMES, Key
 from lazyclip._torchrl.base import BufferTransform
 from lazyclip._torchrl.entries import put, writable
-
-_OUTCOMES = (*OUTCOMES, REWARD)
 
 
 def _forms_in(selection: Selection) -> dict[Key, SavedColumn | None]:
@@ -22,10 +20,10 @@ def _forms_in(selection: Selection) -> dict[Key, SavedColumn | None]:
     forms = {selection.keys[name]: saved.get(name) for name in selection.steps.names}
     forms |= {("next", *key): forms[key] for key in selection.following if key in forms}
     for key, form in forms.items():
-        if form and key not in _OUTCOMES:  # Under another key, it is given no last axis.
+        if form and key not in FLAGS_AND_REWARD:  # Under another key, it is given no last axis.
             forms[key] = form._replace(scalar=False)
     # Flags that are derived get the shape of the others, or they would broadcast against those.
-    model = next((forms[key] for key in _OUTCOMES if key in forms), None)
+    model = next((forms[key] for key in FLAGS_AND_REWARD if key in forms), None)
     for key in OUTCOMES if selection.last_step else ():
         forms.setdefault(key, SavedColumn("bool", True) if model and model.scalar else None)
     return forms
@@ -40,8 +38,8 @@ def column_forms(selections: Sequence[Selection], sliced: bool = False) -> dict[
     for selection in selections:
         for key, form in _forms_in(selection).items():
             found.setdefault(key, set()).add(form)
-    if sliced or any(len(found.get(key, ())) > 1 for key in _OUTCOMES):
-        found = {key: forms for key, forms in found.items() if key not in _OUTCOMES}
+    if sliced or any(len(found.get(key, ())) > 1 for key in FLAGS_AND_REWARD):
+        found = {key: forms for key, forms in found.items() if key not in FLAGS_AND_REWARD}
     return {key: form._asdict() for key, (form, *others) in found.items() if form and not others}
 
 

@@ -19,7 +19,7 @@ _LAP_SAMPLES, _LAP_POOLS = 1 << 19, 8
 
 
 class Shares(NamedTuple):
-    per_batch: int  # EpochSamples.
+    per_batch: int  # Samples.
     pool_bytes: int
     seed: int
     drop_last: bool

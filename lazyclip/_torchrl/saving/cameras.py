@@ -30,11 +30,8 @@ class SavedCamera:
     def __init__(
         self, key: Key, survey: BufferContents, datasets: Sequence[LoadedDataset], lossless: bool
     ) -> None:
-        self._name, self._stated, self.notes = (
-            shown(key),
-            survey.stated.by_name.get(key),
-            list[str](),
-        )
+        self._name, self._stated = shown(key), survey.stated.by_name.get(key)
+        self.notes: list[str] = []
         self._shape, self._dtype = survey.frame_shapes[key], survey.dtypes[key]
         self._array_dtype = np.dtype("float32" if self._dtype == "bfloat16" else self._dtype)
         axes = pictures.axes(self._shape, "first")

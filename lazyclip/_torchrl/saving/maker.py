@@ -12,7 +12,7 @@ from lazyclip._index.index import Ints
 from lazyclip._lerobot.dataset import task_texts
 from lazyclip._lerobot.extension import SavedColumn
 from lazyclip._lerobot.mixture import ABSOLUTE_INDEX, DATASET
-from lazyclip._lerobot.transitions import OUTCOMES, REWARD
+from lazyclip._lerobot.transitions import FLAGS_AND_REWARD, OUTCOMES
 from lazyclip._torchrl.saving import naming
 from lazyclip._torchrl.saving.cameras import SavedCamera
 from lazyclip._torchrl.saving.origins import (
@@ -73,14 +73,18 @@ class EpisodeMaker:
         if self.state and self.state != [STATE]:
             names = {k: columns.displaced(n) if n == STATE else n for k, n in names.items()}
         self.mapping |= {shown(key): name for key, name in names.items()}
+        self.saved = self._saved_buffer(names)
+
+    def _saved_buffer(self, names: dict[Key, str]) -> SavedBuffer:
+        """What the dataset records, so that it loads as these steps are."""
         forms = {names[key]: one.form for key, one in self._cameras.items() if one.form}
-        robots = {each.metadata.info.get("robot_type") for each in datasets}
+        robots = {each.metadata.info.get("robot_type") for each in self._datasets}
         robot = robots.pop() if len(robots) == 1 else None
         keys = naming.keys_of(names)
-        for key in (*OUTCOMES, REWARD):
+        for key in FLAGS_AND_REWARD:
             if self._is_as_a_dataset_stores_it(key):
                 del keys[names[key]]
-        self.saved = SavedBuffer(keys, forms, self._column_forms(names), robot)
+        return SavedBuffer(keys, forms, self._column_forms(names), robot)
 
     def _known(self) -> dict[Key, str]:
         """The datasets' names. Only under `observation.` can a final observation be stored."""
@@ -113,15 +117,17 @@ class EpisodeMaker:
             for each in self._datasets
         )
 
+    def _was_users_form(self, key: Key) -> bool:
+        """For a dataset's steps: whether loading restored this column to a saved form."""
+        return all(one.names.get(key) in one.metadata._extension.columns for one in self._datasets)
+
     def _column_forms(self, names: dict[Key, str]) -> dict[str, SavedColumn]:
         """LeRobot has no bfloat16, and rewards and flags would load as TorchRL has them."""
         forms = {}
         for key, values in self._columns.items():
             dtype = self._survey.dtypes[key]
-            scalar = key in (*OUTCOMES, REWARD) and values.ndim == 1
-            is_odd_flag = key in OUTCOMES and dtype != "bool"
-            for each in self._datasets if is_odd_flag else ():
-                is_odd_flag &= each.names.get(key) in each.metadata._extension.columns
+            scalar = key in FLAGS_AND_REWARD and values.ndim == 1
+            is_odd_flag = key in OUTCOMES and dtype != "bool" and self._was_users_form(key)
             if dtype and (scalar or is_odd_flag or dtype == "bfloat16"):
                 forms[names[key]] = SavedColumn(dtype, scalar)
         return forms

@@ -48,10 +48,12 @@ class Match(NamedTuple):
 
 
 def matches(
-    load: DatasetLoad, survey: BufferContents, episodes: Sequence[StoredEpisode]
+    load: DatasetLoad,
+    metadata: LeRobotMetadata,
+    survey: BufferContents,
+    episodes: Sequence[StoredEpisode],
 ) -> Iterator[tuple[int, Match]]:
     """Each of `episodes` that the dataset is shown to have, by its place among them."""
-    metadata = LeRobotMetadata(load.root)
     numbers, frames = (survey.columns[survey.own[name]].ravel() for name in _PLACE)
     numbers = numbers[[episode.rows[0] for episode in episodes]]
     positions = positions_of(numbers, metadata._episodes["episode_index"])

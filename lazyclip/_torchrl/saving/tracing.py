@@ -52,14 +52,16 @@ def _stored_episode(
     return episode
 
 
-def _usual_load(root: str, present: set[Key], referring: set[Key]) -> DatasetLoad:
+def _usual_load(
+    root: str, metadata: LeRobotMetadata, present: set[Key], referring: set[Key]
+) -> DatasetLoad:
     """What another process is taken to have loaded."""
-    metadata = LeRobotMetadata(root)
     keys = usual_keys(metadata, {})
     wanted = present | referring
     if not referring <= set(keys.values()):  # References under another key may be any camera's.
         wanted |= {keys[camera] for camera in metadata.cameras}
-    return DatasetLoad(root, tuple((key, name) for name, key in keys.items() if key in wanted))
+    names = tuple((key, name) for name, key in keys.items() if key in wanted)
+    return DatasetLoad(root, names)
 
 
 def _best(found: list[Match], rows: Ints, needs_tasks: bool) -> Match | None:
@@ -87,7 +89,8 @@ def _recognised(
     stored = [_stored_episode(steps, rows, root_of) for rows in episodes]
     roots = sorted({root for episode in stored for root in episode.roots})
     referring = {key for episode in stored for key in episode.frames}
-    usual = [_usual_load(root, present, referring) for root in roots]
+    metadata_at = functools.cache(LeRobotMetadata)
+    usual = [_usual_load(root, metadata_at(root), present, referring) for root in roots]
     loads = loaded.loads()
     if all(episode.roots for episode in stored):
         loads = [load for load in loads if load.root in roots]
@@ -96,12 +99,12 @@ def _recognised(
         # Loading it gave its warnings, and it may have been deleted since.
         with warnings.catch_warnings(), suppress(LazyClipError):
             warnings.simplefilter("ignore", LazyClipWarning)
-            for place, match in matches(load, survey, stored):
+            for place, match in matches(load, metadata_at(load.root), survey, stored):
                 found[place].append(match)
 
     @functools.cache
     def dataset_of(load: DatasetLoad) -> LoadedDataset:
-        return LoadedDataset(LeRobotMetadata(load.root), dict(load.names), present)
+        return LoadedDataset(metadata_at(load.root), dict(load.names), present)
 
     datasets: list[LoadedDataset | None] = []
     for candidates, rows in zip(found, episodes, strict=True):
